@@ -1,0 +1,1 @@
+"""What `hkos bench` runs."""

@@ -1,0 +1,1 @@
+"""The fast path: the gate, inference, the context cache and the tool runtime."""

@@ -1,0 +1,1 @@
+"""What the fast path keeps close at hand for agents."""

@@ -1,0 +1,1 @@
+"""Scheduling requests, and the backends that answer them."""

@@ -1,0 +1,1 @@
+"""Running tools in their sandboxes, and effects on the core's permits."""

@@ -1,0 +1,1 @@
+"""What the kernel's layers say to one another, and to agents."""

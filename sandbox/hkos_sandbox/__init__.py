@@ -1,0 +1,1 @@
+"""Confinement for tools, agents and the kernel's own less trusted processes."""

@@ -1,0 +1,1 @@
+"""The trusted core: capabilities, the memory ledger, admission and the audit log."""

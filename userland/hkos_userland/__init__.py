@@ -1,0 +1,1 @@
+"""Everything that runs outside the kernel: the SDK, stock agents and forensics."""

@@ -1,0 +1,1 @@
+"""Stock agents, written on the public SDK alone."""

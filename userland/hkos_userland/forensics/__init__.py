@@ -1,0 +1,1 @@
+"""Reading the log, with the kernel up or down."""

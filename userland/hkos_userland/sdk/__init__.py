@@ -1,0 +1,1 @@
+"""The client side of the gate. It imports nothing but msgspec."""
