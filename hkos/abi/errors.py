@@ -9,25 +9,27 @@ class Refusal(Struct, frozen=True, omit_defaults=True):
     code: str
     message: str
     id: str = ""
+    recorded: bool = False
+    """Whether the audit log has it already."""
 
     def error(self) -> "KernelError":
         kinds = {kind.__name__: kind for kind in KernelError.__subclasses__()}
-        return kinds.get(self.code, KernelError)(self.message, self.id)
+        return kinds.get(self.code, KernelError)(self.message, self.id, self.recorded)
 
 
 class KernelError(Exception):
     """The kernel refused a call, or could not finish it."""
 
-    def __init__(self, message: str, id: str = "") -> None:
+    def __init__(self, message: str, id: str = "", recorded: bool = False) -> None:
         super().__init__(message)
-        self.id = id
+        self.id, self.recorded = id, recorded
 
     @classmethod
     def because(cls, message: str, id: str = "") -> Refusal:
         return Refusal(cls.__name__, message, id)
 
     def refusal(self) -> Refusal:
-        return self.because(str(self), self.id)
+        return Refusal(type(self).__name__, str(self), self.id, self.recorded)
 
 
 class Denied(KernelError):

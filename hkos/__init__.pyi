@@ -1,0 +1,14 @@
+from hkos.abi.chat import Reply as Reply
+from hkos.abi.chat import ToolCall as ToolCall
+from hkos.abi.errors import Conflict as Conflict
+from hkos.abi.errors import Denied as Denied
+from hkos.abi.errors import InDoubt as InDoubt
+from hkos.abi.errors import Invalid as Invalid
+from hkos.abi.errors import KernelError as KernelError
+from hkos.abi.errors import OverBudget as OverBudget
+from hkos.abi.errors import ToolFailed as ToolFailed
+from hkos.abi.errors import Unavailable as Unavailable
+from hkos_userland.sdk.asynchronous import AsyncTask as AsyncTask
+from hkos_userland.sdk.asynchronous import aconnect as aconnect
+from hkos_userland.sdk.blocking import Task as Task
+from hkos_userland.sdk.blocking import connect as connect

@@ -1,0 +1,230 @@
+"""What may be asked of the trusted core, and the one thing that it asks of the gate."""
+
+from typing import ClassVar, Generic, TypeVar
+
+from msgspec import Struct
+
+from hkos.abi.policy import Right, Unit
+from hkos.abi.records import Outcome, Record, Sealed
+from hkos.abi.tasks import Labels, Task
+
+R_co = TypeVar("R_co", covariant=True)
+
+HOST_SLOT = 0
+"""The key that seals what belongs to no task."""
+
+Payloads = dict[str, list[bytes]]
+"""Plain JSON, by its part in the call. The log keeps it sealed."""
+
+
+class Call(Struct, Generic[R_co], frozen=True):
+    """A message to `service`, which answers with an `R_co`."""
+
+    service: ClassVar[str]
+    cancellable: ClassVar[bool] = False
+    """Whether a service in another process is told when the caller stops waiting."""
+
+
+class ToCapabilities(Call[R_co], frozen=True):
+    service = "capabilities"
+
+
+class Identify(ToCapabilities[tuple[str, str]], frozen=True):
+    """Answers with the id of this API key, and its agent."""
+
+    call: str
+    key: str
+
+
+class Check(ToCapabilities[Task], frozen=True):
+    task: str
+    need: tuple[Right, str] | None = None
+
+
+class Start(ToCapabilities[str], frozen=True):
+    """A root task for `key`, or a child of `parent`. What is not narrowed is inherited."""
+
+    call: str
+    key: str
+    parent: str | None
+    goal: bytes
+    only: dict[Right, list[str]] = {}
+    budgets: dict[Unit, int] = {}
+    context_tokens: int | None = None
+    time_ns: int | None = None
+    priority: int | None = None
+
+
+class End(ToCapabilities[None], frozen=True):
+    task: str
+    reason: str
+
+
+class Taint(ToCapabilities[None], frozen=True):
+    call: str
+    task: str
+    labels: list[str]
+
+
+class Attach(ToCapabilities[None], frozen=True):
+    """Asks for the whole capability table to be pushed."""
+
+
+class CreateKey(ToCapabilities[str], frozen=True):
+    agent: str
+
+
+class RevokeKey(ToCapabilities[None], frozen=True):
+    key: str
+
+
+class Revoke(ToCapabilities[None], frozen=True):
+    capability: str
+
+
+class Push(Call[None], frozen=True):
+    """Tasks as they now stand, or None for those that have ended."""
+
+    service = "gate"
+    tasks: dict[str, Task | None]
+    whole: bool = False
+
+
+class Value(Struct, frozen=True):
+    json: bytes | None
+    """None, with version 0, if the key holds nothing."""
+    version: int
+    labels: Labels
+
+
+class ToLedger(Call[R_co], frozen=True):
+    service = "ledger"
+    call: str
+    task: str
+
+
+class Write(ToLedger[Value], frozen=True):
+    """Answers with the new version and labels, and no JSON."""
+
+    key: str
+    json: bytes
+    if_version: int | None = None
+
+
+class Load(ToLedger[Value], frozen=True):
+    key: str
+
+
+class Mark(ToLedger[None], frozen=True):
+    """Take a checkpoint."""
+
+    json: bytes
+
+
+class Rewind(ToLedger[Value], frozen=True):
+    """Restore a checkpoint. Answers with its state."""
+
+    checkpoint: str | None
+
+
+class ToAdmission(Call[R_co], frozen=True):
+    service = "admission"
+
+
+class Judge(ToAdmission[None], frozen=True):
+    """Apply a tool's rules to a call that is no effect."""
+
+    call: str
+    task: str
+    tool: str
+    args: bytes
+
+
+class Reserve(ToAdmission[bytes | None], frozen=True):
+    """Answers with the first result if `key` is done. Otherwise `call` is now a permit."""
+
+    call: str
+    task: str
+    tool: str
+    args: bytes
+    key: str | None
+
+
+class Dispatch(Reserve, frozen=True):
+    """Use the permit. It works once, and only for the very call that was reserved."""
+
+
+class Settle(ToAdmission[None], frozen=True):
+    call: str
+    outcome: Outcome
+    result: bytes
+
+
+class Abandon(ToAdmission[None], frozen=True):
+    """Nobody will report on any open effect but those in `running`."""
+
+    running: list[str]
+
+
+class Grant(Struct, frozen=True):
+    held: int
+    tightest: str = ""
+    why: str = ""
+    """What that level has left, in words."""
+
+
+class Lease(ToAdmission[Grant], frozen=True):
+    """Report `used` tokens, and ask to hold `need`, or up to `want` if there is room to spare."""
+
+    task: str
+    used: int
+    need: int
+    want: int
+
+
+class Forfeit(ToAdmission[None], frozen=True):
+    """Nobody will report on any lease, so count them all as spent."""
+
+
+class Follow(ToAdmission[None], frozen=True):
+    """A record that another process applied."""
+
+    record: Record
+
+
+class ToAudit(Call[R_co], frozen=True):
+    service = "audit"
+
+
+class Note(Struct, frozen=True, array_like=True):
+    record: Record
+    slot: int
+    payloads: Payloads
+
+
+class Notes(ToAudit[None], frozen=True):
+    """Records of hot calls. Answers once they have their place in the log."""
+
+    notes: list[Note]
+
+
+class Append(ToAudit[None], frozen=True):
+    """Answers once the record is on disk, or, if not `durable`, once it has its place."""
+
+    record: Record
+    durable: bool
+
+
+class Seal(ToAudit[tuple[int, Sealed]], frozen=True):
+    """Seal under the key in `slot`, or under a new key."""
+
+    slot: int | None
+    payloads: Payloads
+
+
+class Unseal(ToAudit[bytes], frozen=True):
+    reference: str
+
+
+class Sign(ToAudit[None], frozen=True):
+    """Send the witness a checkpoint of all that is in the log."""

@@ -1,0 +1,53 @@
+"""The policy as the core receives it: parsed, checked, and free of secrets."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+SCALE = 1_000_000
+"""Risk is counted in millionths, so that sums are exact."""
+
+Right = Literal["call", "infer", "read", "write"]
+"""Call a tool, infer on a model, read or write a memory key."""
+
+Unit = Literal["risk", "tokens"]
+
+
+class Limit(Struct, frozen=True, omit_defaults=True):
+    amount: int | None = None
+    """None is no limit. What is spent is counted all the same, since a limit may come later."""
+    window_ns: int | None = None
+    """None makes the amount a total."""
+
+
+Limits = dict[str, Limit]
+"""By level, widest first: `host`, `domain support`, `agent refunds`, `task t-1f3a…`."""
+
+
+class AgentRule(Struct, frozen=True, omit_defaults=True):
+    domain: str
+    grants: dict[Right, list[str]]
+    """Resource names. One that ends in `*` stands for all that begin like it."""
+    limits: dict[Unit, Limits]
+    priority: int
+    context_tokens: int | None = None
+    time_ns: int | None = None
+
+
+class ToolRule(Struct, frozen=True, omit_defaults=True):
+    """Rules are CEL over `args`, in which every number is a double."""
+
+    irreversible: bool
+    risk: str | None = None
+    deny_if: str | None = None
+
+
+class Policy(Struct, frozen=True):
+    agents: dict[str, AgentRule] = {}
+    tools: dict[str, ToolRule] = {}
+
+
+def show(amount: int, unit: Unit) -> str:
+    """An amount as the operator wrote it."""
+    whole, fraction = divmod(amount, SCALE if unit == "risk" else 1)
+    return f"{whole}.{fraction:06}".rstrip("0").rstrip(".")

@@ -1,0 +1,174 @@
+"""What the audit log holds. docs/log-format.md describes the same for outsiders.
+
+Stored logs must open in every later release. So add events and optional fields freely, and never
+rename one or change its meaning.
+"""
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from hkos.abi.policy import Limits, Policy
+from hkos.abi.tasks import Labels, Task
+
+FORMAT = 1
+
+Outcome = Literal["committed", "not_applied", "in_doubt"]
+OUTCOMES = get_args(Outcome)
+
+Sealed = dict[str, list[str]]
+"""References to payloads, by their part in the call: `prompt`, `args`, `result`, `value`…"""
+
+
+class Event(Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Booted(Event, frozen=True):
+    format: int
+    mode: str
+    policy: Policy
+    unclean: bool = False
+    """The last run was cut off, so its final records of hot calls may be missing."""
+    torn_bytes: int = 0
+
+
+class Stopped(Event, frozen=True):
+    pass
+
+
+class Attached(Event, frozen=True):
+    """A fast path took the capability table. If one died before it, hot records may be missing."""
+
+
+class KeyCreated(Event, frozen=True):
+    key: str
+    agent: str
+    digest: str
+
+
+class KeyRevoked(Event, frozen=True):
+    key: str
+    tasks: list[str]
+
+
+class TaskStarted(Event, frozen=True):
+    task: Task
+
+
+class TaskEnded(Event, frozen=True):
+    tasks: list[str]
+    reason: str
+
+
+class Revoked(Event, frozen=True):
+    tasks: list[str]
+    capabilities: list[str]
+
+
+class Tainted(Event, frozen=True):
+    tasks: list[str]
+    labels: list[str]
+
+
+class Wrote(Event, frozen=True):
+    key: str
+    version: int
+
+
+class Read(Event, frozen=True):
+    key: str
+    version: int
+
+
+class Checkpointed(Event, frozen=True):
+    """The checkpoint's id is the record's `call`."""
+
+
+class Restored(Event, frozen=True):
+    checkpoint: str
+    versions: dict[str, int]
+    """Each key that was put back, with the new version that it took."""
+
+
+class Reserved(Event, frozen=True):
+    """The effect's id is the record's `call`."""
+
+    tool: str
+    risk: int
+    limits: Limits
+    fingerprint: str
+    key: str | None = None
+    """A keyed digest of the idempotency key."""
+
+
+class Dispatched(Event, frozen=True):
+    pass
+
+
+class Settled(Event, frozen=True):
+    outcome: Outcome
+
+
+class Repeated(Event, frozen=True):
+    """An idempotency key came again, and was answered with the first result."""
+
+    effect: str
+
+
+class Leased(Event, frozen=True):
+    """The task's lease becomes `held` tokens, after `used` of them are spent."""
+
+    limits: Limits
+    used: int
+    held: int
+
+
+class Inferred(Event, frozen=True):
+    model: str
+    stop: str
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int = 0
+    estimated: bool = False
+
+
+class Invoked(Event, frozen=True):
+    """A call to a tool that is not irreversible."""
+
+    tool: str
+    failed: bool = False
+
+
+class Refused(Event, frozen=True):
+    action: str
+    target: str
+    code: str
+
+
+HotEvent = Inferred | Invoked | Read | Refused
+"""All that the fast path may put in the log. None of these changes the core's state."""
+
+TaskEvent = KeyCreated | KeyRevoked | TaskStarted | TaskEnded | Revoked | Tainted
+LedgerEvent = Wrote | Checkpointed | Restored
+AdmissionEvent = Reserved | Dispatched | Settled | Repeated | Leased
+AnyEvent = Booted | Stopped | Attached | TaskEvent | LedgerEvent | AdmissionEvent | HotEvent
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
+    at_ns: int
+    event: AnyEvent
+    call: str = ""
+    """Shared by all the records of one syscall."""
+    task: str = ""
+    agent: str = ""
+    domain: str = ""
+    labels: Labels = {}
+    sealed: Sealed = {}
+
+
+def record(event: AnyEvent, call: str, task: Task | None, sealed: Sealed, at_ns: int) -> Record:
+    """`event`, stamped with who caused it and what they had seen."""
+    if task is None:
+        return Record(at_ns, event, call, sealed=sealed)
+    return Record(at_ns, event, call, task.id, task.agent, task.domain, task.labels, sealed)

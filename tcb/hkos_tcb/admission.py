@@ -1,0 +1,139 @@
+"""Admission of irreversible effects, and leases of tokens. No I/O.
+
+An effect is `reserved`, then `dispatched`, then `committed`, `not_applied` or `in_doubt`. Its
+risk is held from the first step, and is given back only if it was not applied.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+from hkos.abi import records as ev
+from hkos.abi.core import Grant, Lease
+from hkos.abi.errors import Denied, InDoubt, Invalid, OverBudget, Refusal, Unavailable
+from hkos.abi.policy import Limits, Policy, show
+from hkos.abi.tasks import Task
+from hkos_tcb.budgets import Budgets
+from hkos_tcb.invariant import invariant
+from hkos_tcb.pricing import price
+
+NEXT = {"reserved": ("dispatched", "not_applied"), "dispatched": ev.OUTCOMES}
+
+SPARE_SHARE = 16
+"""A lease takes at most this part of what is left beyond its need, since a crash forfeits it."""
+
+
+class Effect(Struct):
+    record: ev.Record
+    terms: ev.Reserved
+    state: str = "reserved"
+    result: str = ""
+
+
+class Admission:
+    def __init__(self) -> None:
+        self.policy = Policy()
+        self.risk, self.tokens = Budgets("risk"), Budgets("tokens")
+        self.open: dict[str, Effect] = {}
+        self.by_key: dict[str, Effect] = {}
+        self.leases: dict[str, tuple[ev.Record, ev.Leased]] = {}
+
+    def price(self, tool: str, args: dict[str, Any]) -> int | Refusal:
+        if tool not in self.policy.tools:
+            return Denied.because(f'no tool is called "{tool}"; see [tools] in the configuration')
+        return price(tool, self.policy.tools[tool], args)
+
+    def decide_reserve(
+        self, call: str, asked: ev.Reserved, args: dict[str, Any], *, now_ns: int
+    ) -> ev.Reserved | ev.Repeated | Refusal:
+        """`asked` has no price yet: that comes from the policy, never from the caller."""
+        if first := self.by_key.get(asked.key or "") or self.open.get(call):
+            return _repeat(first, asked)
+        if isinstance(risk := self.price(asked.tool, args), Refusal):
+            return risk
+        room = self.risk.tightest(asked.limits, now_ns)
+        if room and risk > room[0]:
+            why = self.risk.shortfall(asked.limits, *room)
+            return OverBudget.because(
+                f"{asked.tool} of {show(risk, 'risk')} refused: {why}; see hkos budget"
+            )
+        return ev.Reserved(asked.tool, risk, asked.limits, asked.fingerprint, asked.key)
+
+    def decide_dispatch(self, call: str, task: Task, fingerprint: str) -> ev.Dispatched | Refusal:
+        effect = self.open.get(call)
+        permit = effect and (effect.state, effect.record.task, effect.terms.fingerprint)
+        if permit != ("reserved", task.id, fingerprint):
+            return Unavailable.because("the permit is used or lost, and nothing ran; call again")
+        return ev.Dispatched()
+
+    def decide_settle(self, call: str, outcome: ev.Outcome) -> ev.Settled | None:
+        effect = self.open.get(call)
+        if effect is None:
+            return None
+        return ev.Settled(outcome if effect.state == "dispatched" else "not_applied")
+
+    def decide_lease(self, call: Lease, limits: Limits, *, now_ns: int) -> tuple[ev.Leased, Grant]:
+        """Never refuses: it grants what there is, and says which level is tightest."""
+        unused = (self.leases[call.task][1].held if call.task in self.leases else 0) - call.used
+        if (room := self.tokens.tightest(limits, now_ns)) is None:
+            return ev.Leased(limits, call.used, call.want), Grant(call.want)
+        most = max(0, room[0] + unused)
+        held = min(most, call.want, call.need + max(0, most - call.need) // SPARE_SHARE)
+        why = self.tokens.shortfall(limits, most, room[1])
+        return ev.Leased(limits, call.used, held), Grant(held, room[1], why)
+
+    def apply(self, record: ev.Record) -> None:
+        match record.event:
+            case ev.Booted(policy=policy):
+                self.policy = policy
+            case ev.Reserved() as terms:
+                invariant(terms.key not in self.by_key, "at most once")
+                self.risk.reserve(terms.limits, terms.risk, record.at_ns)
+                self.open[record.call] = Effect(record, terms)
+                if terms.key:
+                    self.by_key[terms.key] = self.open[record.call]
+            case ev.Dispatched():
+                self._advance(record.call, "dispatched")
+            case ev.Settled(outcome=outcome):
+                self._settle(self._advance(record.call, outcome), record)
+            case ev.Leased() as lease:
+                self._renew(record, lease)
+            case ev.TaskEnded(tasks=tasks) | ev.KeyRevoked(tasks=tasks):
+                for task in tasks:
+                    self.risk.accounts.pop(f"task {task}", None)
+                    self.tokens.accounts.pop(f"task {task}", None)
+
+    def _advance(self, call: str, state: str) -> Effect:
+        invariant(call in self.open and state in NEXT[self.open[call].state], "permit")
+        self.open[call].state = state
+        return self.open[call]
+
+    def _settle(self, effect: Effect, record: ev.Record) -> None:
+        terms, applied = effect.terms, effect.state != "not_applied"
+        spent = terms.risk if applied else 0
+        self.risk.settle(terms.limits, reserved=terms.risk, spent=spent, at_ns=record.at_ns)
+        effect.result = record.sealed.get("result", [""])[0]
+        del self.open[record.call]
+        if terms.key and not applied:
+            del self.by_key[terms.key]
+
+    def _renew(self, record: ev.Record, lease: ev.Leased) -> None:
+        _, old = self.leases.pop(record.task, (record, ev.Leased(lease.limits, 0, 0)))
+        kept = max(0, min(old.held - lease.used, lease.held))
+        self.tokens.settle(
+            old.limits, reserved=old.held - kept, spent=lease.used, at_ns=record.at_ns
+        )
+        if lease.held:
+            self.tokens.reserve(lease.limits, lease.held - kept, record.at_ns)
+            self.leases[record.task] = record, lease
+
+
+def _repeat(first: Effect, asked: ev.Reserved) -> ev.Repeated | Refusal:
+    id = first.record.call
+    if first.terms.fingerprint != asked.fingerprint:
+        return Invalid.because(f"this key was used for another call (effect {id}); use a new key")
+    if first.state == "committed":
+        return ev.Repeated(id)
+    if first.state == "in_doubt":
+        return InDoubt.because(f"effect {id} is in doubt and will not be run again; check it", id)
+    return Unavailable.because(f"effect {id} is still running; call again with the same key", id)

@@ -1,0 +1,124 @@
+"""The audit service: the only writer of durable state.
+
+A record takes its place in the chain at once, and reaches the disk with whatever else has gathered
+by then, so concurrent calls share their syncs. Keys go first, then payloads, then the log, so no
+record on disk names something that is not.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec import json
+from msgspec.structs import replace
+
+from hkos.abi import core
+from hkos.abi.errors import Invalid, Unavailable
+from hkos.abi.records import HotEvent, Record, Sealed
+from hkos.home import Home
+from hkos_tcb import chain, disk
+from hkos_tcb.invariant import Halt
+from hkos_tcb.store import Store
+from hkos_tcb.vault import Vault
+
+LINGER_S = 0.01
+"""How long a record that nobody waits for may stay in memory."""
+SIGN_EVERY_S = 1.0
+MAX_BACKLOG, MAX_BACKLOG_BYTES = 5_000, 16 << 20
+
+
+class Audit:
+    def __init__(self, home: Home, store: Store) -> None:
+        """`store` has been read to its end."""
+        self._key = Ed25519PrivateKey.from_private_bytes((home.keys / "signing.key").read_bytes())
+        self._witness, self._chain, self._log = store.witness, store.chain, store.segments()
+        self._log.trim(store.chain.torn_bytes)
+        self._vault = Vault(home)
+        self._vault.keys.trim(0)
+        self._lines: list[bytes] = []
+        self._waiting: list[asyncio.Future[None]] = []
+        self._durable = self._chain.length, self._chain.head
+        self._loop = asyncio.get_running_loop()
+        self._due, self._unsigned, self._signing = asyncio.Event(), asyncio.Event(), asyncio.Lock()
+        self._disk = ThreadPoolExecutor(2)
+        self._work = [
+            asyncio.create_task(self._commit()),
+            asyncio.create_task(self._keep_signing()),
+        ]
+
+    async def append(self, call: core.Append) -> None:
+        self._place(call.record)
+        if call.durable:
+            await self._flushed()
+
+    async def notes(self, call: core.Notes) -> None:
+        for note in call.notes:
+            if not (isinstance(note.record.event, HotEvent) and 0 <= note.slot < self._vault.slots):
+                raise Invalid("the fast path may record hot calls only, under a key that exists")
+            self._place(replace(note.record, sealed=self._seal(note.slot, note.payloads)))
+        if len(self._lines) > MAX_BACKLOG or self._vault.backlog_bytes > MAX_BACKLOG_BYTES:
+            # The disk is behind. Answering late is what slows the fast path down.
+            await self._flushed()
+
+    async def seal(self, call: core.Seal) -> tuple[int, Sealed]:
+        slot = self._vault.new_slot() if call.slot is None else call.slot
+        return slot, self._seal(slot, call.payloads)
+
+    async def unseal(self, call: core.Unseal) -> bytes:
+        try:
+            return self._vault.unseal(call.reference)
+        except chain.Corrupt as error:
+            raise Unavailable(f"{error}; see hkos audit verify --payloads") from None
+
+    async def sign(self, _: core.Sign | None = None) -> None:
+        await self._flushed()
+        async with self._signing:
+            text = json.encode(chain.sign(self._key, *self._durable)) + b"\n"
+            await self._on_disk(disk.replace, self._witness, text)
+
+    def _seal(self, slot: int, payloads: core.Payloads) -> Sealed:
+        seal = self._vault.seal
+        return {name: [seal(slot, plain) for plain in parts] for name, parts in payloads.items()}
+
+    def _place(self, record: Record) -> None:
+        if not self._lines:
+            self._loop.call_later(LINGER_S, self._due.set)
+        self._lines.append(self._chain.extend(json.encode(record)))
+
+    def _flushed(self) -> asyncio.Future[None]:
+        self._waiting.append(self._loop.create_future())
+        self._due.set()
+        return self._waiting[-1]
+
+    async def _commit(self) -> None:
+        while await self._due.wait():
+            self._due.clear()
+            lines, waiting, self._lines, self._waiting = self._lines, self._waiting, [], []
+            if lines:
+                reached = self._chain.length, self._chain.head
+                await self._on_disk(_write, [*self._vault.take(), (self._log, b"".join(lines))])
+                self._durable = reached
+                self._unsigned.set()
+            for waiter in waiting:
+                if not waiter.done():
+                    waiter.set_result(None)
+
+    async def _keep_signing(self) -> None:
+        while await self._unsigned.wait():
+            self._unsigned.clear()
+            await self.sign()
+            await asyncio.sleep(SIGN_EVERY_S)
+
+    async def _on_disk(self, write: Callable[..., None], *args: object) -> None:
+        try:
+            await self._loop.run_in_executor(self._disk, write, *args)
+        except OSError as error:
+            # Memory is now ahead of the log, and a failed sync cannot be trusted a second time.
+            raise Halt(f"the audit log cannot be written: {error}") from None
+
+
+def _write(parts: list[tuple[disk.Segments, bytes]]) -> None:
+    for stream, data in parts:
+        if data:
+            stream.append(data)

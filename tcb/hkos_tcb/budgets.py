@@ -1,0 +1,69 @@
+"""What each level has reserved and spent, of one unit. No I/O."""
+
+from bisect import bisect_left
+from collections import defaultdict
+
+from hkos.abi.policy import Limit, Limits, Unit, show
+from hkos_tcb.invariant import invariant
+
+TICK_NS = 10**9
+LONGEST_WINDOW_NS = 86_400 * 10**9
+
+
+class Account:
+    def __init__(self) -> None:
+        self.reserved = self.spent = 0
+        self._ticks: list[tuple[int, int]] = []
+        """For each recent second with spending: when it ended, and `spent` before it."""
+
+    def used(self, limit: Limit, now_ns: int) -> int:
+        """A reservation counts in every window. Only what is spent ages out."""
+        if limit.window_ns is None:
+            return self.reserved + self.spent
+        first = bisect_left(self._ticks, (now_ns - limit.window_ns,))
+        aged = self._ticks[first][1] if first < len(self._ticks) else self.spent
+        return self.reserved + self.spent - aged
+
+    def spend(self, amount: int, at_ns: int) -> None:
+        if not self._ticks or self._ticks[-1][0] < at_ns:
+            del self._ticks[: bisect_left(self._ticks, (at_ns - LONGEST_WINDOW_NS,))]
+            self._ticks.append((at_ns + TICK_NS, self.spent))
+        self.spent += amount
+
+
+class Budgets:
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        self.accounts: dict[str, Account] = defaultdict(Account)
+
+    def tightest(self, limits: Limits, now_ns: int) -> tuple[int, str] | None:
+        """What is left at the level that has least, and that level. None if none has a limit."""
+        left = (
+            (max(0, limit.amount - self.accounts.get(level, _UNUSED).used(limit, now_ns)), level)
+            for level, limit in limits.items()
+            if limit.amount is not None
+        )
+        return min(left, default=None)
+
+    def shortfall(self, limits: Limits, left: int, level: str) -> str:
+        limit = limits[level]
+        window = f" per {limit.window_ns / 3600e9:g} h" if limit.window_ns else ""
+        whole = show(limit.amount or 0, self.unit)
+        return f"{level} has {show(left, self.unit)} of {whole} {self.unit}{window} left"
+
+    def reserve(self, limits: Limits, amount: int, at_ns: int) -> None:
+        # Recovery replays through here too, so this never refuses.
+        room = self.tightest(limits, at_ns)
+        invariant(room is None or amount <= room[0], "budget")
+        for level in limits:
+            self.accounts[level].reserved += amount
+
+    def settle(self, limits: Limits, *, reserved: int, spent: int, at_ns: int) -> None:
+        for level in limits:
+            # A task's own account goes with the task.
+            if account := self.accounts.get(level):
+                account.reserved -= reserved
+                account.spend(spent, at_ns)
+
+
+_UNUSED = Account()

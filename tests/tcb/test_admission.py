@@ -1,0 +1,147 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hkos.abi import records as ev
+from hkos.abi.core import Lease
+from hkos.abi.errors import Refusal
+from hkos.abi.policy import SCALE, Limit, Policy, ToolRule
+from hkos.abi.tasks import Task
+from hkos_tcb.admission import Admission
+from hkos_tcb.invariant import Halt
+
+S = 10**9
+HOUR = 3600 * S
+TASK = Task("t", "a", "d", "k", 0, 1, [], {})
+
+
+class Desk:
+    def __init__(self):
+        self.state, self.now, self.log = Admission(), 0, []
+        self.commit(ev.Booted(1, "hybrid", Policy({}, {"pay": ToolRule(True, "args.amount")})))
+
+    def commit(self, event, call="", task="t"):
+        if not isinstance(event, Refusal):
+            self.log.append(ev.Record(self.now, event, call, task))
+            self.state.apply(self.log[-1])
+        return event
+
+    def reserve(self, call, amount, limits, key=None):
+        asked = ev.Reserved("pay", 0, limits, f"pay {amount}", key)
+        args = {"amount": amount}
+        return self.commit(self.state.decide_reserve(call, asked, args, now_ns=self.now), call)
+
+    def end(self, call, outcome):
+        self.commit(ev.Dispatched(), call)
+        self.commit(self.state.decide_settle(call, outcome), call)
+
+    def lease(self, task, limits, used, need, want):
+        event, _ = self.state.decide_lease(Lease(task, used, need, want), limits, now_ns=self.now)
+        return self.commit(event, task=task).held
+
+
+def admitted(event):
+    return isinstance(event, ev.Reserved)
+
+
+def test_spending_ages_out_of_a_window_and_a_reservation_never_does():
+    desk, hourly = Desk(), {"host": Limit(100 * SCALE, HOUR)}
+    desk.reserve("spent", 60, hourly)
+    desk.end("spent", "committed")
+    desk.reserve("held", 40, hourly)
+    desk.now = HOUR - 1
+    assert not admitted(desk.reserve("early", 1, hourly))
+    desk.now = 30 * HOUR
+    assert not admitted(desk.reserve("too much", 61, hourly))
+    assert admitted(desk.reserve("fits", 60, hourly))
+
+
+def test_tenths_add_up_exactly():
+    desk, one = Desk(), {"host": Limit(SCALE)}
+    assert [admitted(desk.reserve(f"{n}", 0.1, one)) for n in range(11)] == [True] * 10 + [False]
+
+
+def test_a_permit_works_once_for_its_own_task_and_arguments():
+    desk = Desk()
+    desk.reserve("c", 5, {})
+    stranger = Task("other", "a", "d", "k", 0, 1, [], {})
+    for call, task, terms in (("c", TASK, "pay 6"), ("c", stranger, "pay 5"), ("d", TASK, "pay 5")):
+        assert isinstance(desk.state.decide_dispatch(call, task, terms), Refusal)
+    assert desk.commit(desk.state.decide_dispatch("c", TASK, "pay 5"), "c") == ev.Dispatched()
+    assert isinstance(desk.state.decide_dispatch("c", TASK, "pay 5"), Refusal)
+
+
+def test_an_effect_that_was_never_dispatched_cannot_be_in_doubt():
+    desk = Desk()
+    desk.reserve("c", 5, {})
+    assert desk.state.decide_settle("c", "in_doubt") == ev.Settled("not_applied")
+
+
+@pytest.mark.parametrize(
+    ("outcome", "again"),
+    [("committed", "Repeated"), ("in_doubt", "InDoubt"), ("not_applied", "Reserved")],
+)
+def test_what_a_key_gets_the_second_time(outcome, again):
+    desk = Desk()
+    desk.reserve("first", 5, {}, "key")
+    assert desk.reserve("meanwhile", 5, {}, "key").code == "Unavailable"
+    desk.end("first", outcome)
+    second = desk.reserve("second", 5, {}, "key")
+    assert getattr(second, "code", type(second).__name__) == again
+
+
+@pytest.mark.parametrize(
+    ("name", "event", "call"),
+    [
+        ("budget", ev.Reserved("pay", 6 * SCALE, {"host": Limit(10 * SCALE)}, ""), "d"),
+        ("at most once", ev.Reserved("pay", 0, {}, "", "key"), "d"),
+        ("permit", ev.Dispatched(), "d"),
+        ("permit", ev.Settled("committed"), "c"),
+    ],
+)
+def test_a_record_that_breaks_an_invariant_stops_the_process(name, event, call):
+    desk = Desk()
+    desk.reserve("c", 5, {"host": Limit(10 * SCALE)}, "key")
+    with pytest.raises(Halt, match=name):
+        desk.commit(event, call)
+
+
+def test_a_lease_takes_its_need_and_only_a_small_share_of_the_rest():
+    desk, limits = Desk(), {"host": Limit(1700)}
+    assert desk.lease("a", limits, 0, 100, 10**6) == 200
+    assert desk.lease("b", limits, 0, 2000, 10**6) == 1500
+    assert desk.lease("a", limits, 250, 10, 10) == 0
+    assert desk.lease("b", limits, 0, 0, 0) == 0
+    assert desk.lease("a", limits, 0, 2000, 2000) == 1450
+
+
+STEPS = st.tuples(
+    st.sampled_from(["reserve", "reserve", "committed", "not_applied", "in_doubt", "restart"]),
+    st.sampled_from("ab"),
+    st.integers(0, 60),
+)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(STEPS, max_size=60))
+def test_admission_agrees_with_plain_sums_under_any_interleaving(steps):
+    desk, charged, pending = Desk(), {}, []
+    for call, (step, agent, amount) in enumerate(steps):
+        if step == "reserve":
+            limits = {"host": Limit(150 * SCALE), agent: Limit(100 * SCALE)}
+            everyone = sum(n for _, n in charged.values())
+            own = sum(n for who, n in charged.values() if who == agent)
+            fits = everyone + amount <= 150 and own + amount <= 100
+            assert admitted(desk.reserve(f"{call}", amount, limits)) == fits
+            if fits:
+                charged[call] = agent, amount
+                pending.append(call)
+        elif step == "restart":
+            desk.state = Admission()
+            for record in desk.log:
+                desk.state.apply(record)
+        elif pending:
+            ended = pending.pop(amount % len(pending))
+            desk.end(f"{ended}", step)
+            if step == "not_applied":
+                del charged[ended]

@@ -1,0 +1,54 @@
+import pytest
+
+from hkos.home import Home
+from hkos_tcb import disk
+from hkos_tcb.chain import Corrupt
+from hkos_tcb.vault import Vault
+
+
+@pytest.fixture
+def home(tmp_path):
+    home = Home(tmp_path)
+    home.keys.mkdir()
+    home.payloads.mkdir()
+    return home
+
+
+def flush(vault):
+    for stream, data in vault.take():
+        stream.append(data)
+
+
+def test_a_payload_is_stored_once_under_one_key_and_unlinkably_under_two(home):
+    vault = Vault(home)
+    one, two = vault.new_slot(), vault.new_slot()
+    references = [vault.seal(slot, b"hello") for slot in (one, one, two)]
+    flush(vault)
+    assert references[0] == references[1]
+    assert references[0].split(":")[3] != references[2].split(":")[3]
+    assert vault.payloads.size == 2 * (5 + 16)
+    assert [Vault(home).unseal(reference) for reference in references] == [b"hello"] * 3
+
+
+def test_destroying_a_key_destroys_its_payloads_and_no_others(home):
+    vault = Vault(home)
+    lost, kept = (vault.seal(vault.new_slot(), b"hello") for _ in range(2))
+    flush(vault)
+    (keys,) = home.keys.iterdir()
+    keys.write_bytes(bytes(64) + keys.read_bytes()[64:])
+    assert Vault(home).unseal(kept) == b"hello"
+    with pytest.raises(Corrupt):
+        Vault(home).unseal(lost)
+
+
+def test_payloads_and_keys_carry_on_past_torn_writes_and_segment_ends(home, monkeypatch):
+    monkeypatch.setattr(disk, "SEGMENT_BYTES", 100)
+    references = {}
+    for n in range(10):
+        vault = Vault(home)
+        references[vault.seal(vault.new_slot(), b"%d" % n * 40)] = b"%d" % n * 40
+        flush(vault)
+        vault.keys.append(b"torn")
+        vault.payloads.append(b"torn")
+    assert len(list(home.payloads.iterdir())) > 3
+    assert {reference: Vault(home).unseal(reference) for reference in references} == references
