@@ -1,0 +1,132 @@
+"""Reads `hkos.toml`. Anything that it does not understand is an error."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from msgspec import ValidationError, convert
+from msgspec.structs import replace
+
+from hkos_policies.policy import build
+from hkos_policies.problems import ConfigError, at, unknown
+from hkos_policies.schema import Agent, Config, Domain, Kernel, Model, Share, Table, Tool
+
+T = TypeVar("T", bound=Table)
+
+MAX_BYTES = 4 << 20
+SECTIONS: dict[str, type[Table]] = {
+    "models": Model,
+    "domains": Domain,
+    "agents": Agent,
+    "tools": Tool,
+}
+
+
+def load(path: Path) -> Config:
+    """The configuration, with its paths made absolute, if a policy can be built from it."""
+    with at(str(path)):
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+            if len(data) > MAX_BYTES:
+                raise ConfigError(f"it is larger than the limit of {MAX_BYTES} bytes")
+            return parse(data.decode("utf-8-sig"), path.resolve().parent)
+        except OSError as error:
+            raise ConfigError(f"{error.strerror}; hkos init writes a configuration") from None
+        except UnicodeError:
+            raise ConfigError("it is not UTF-8 text; save it as UTF-8") from None
+
+
+def parse(text: str, folder: Path) -> Config:
+    try:
+        document = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"not valid TOML: {error}") from None
+    _refuse_strangers(document, Config)
+    sections: dict[str, Any] = {}
+    for section, kind in SECTIONS.items():
+        entries = document.get(section, {})
+        if not isinstance(entries, dict):
+            raise ConfigError(f"write each of the {section} as a table, [{section}.NAME]")
+        sections[section] = {}
+        for name, entry in entries.items():
+            with at(f"[{section}.{name}]"):
+                if not re.fullmatch(r"[\w./:-]+" if kind is Model else r"[\w-]{1,64}", name, re.A):
+                    raise ConfigError("a name is up to 64 letters, digits, _ and -")
+                sections[section][name] = _settle(_table(entry, kind), folder)
+    with at("[kernel]"):
+        kernel = _table(document.get("kernel", {}), Kernel)
+        listen_address(kernel)
+    config = Config(kernel, **sections)
+    if not config.domains:
+        # With no domain defined, a misspelt one has no budget to slip out of.
+        config = replace(config, domains={a.domain: Domain() for a in config.agents.values()})
+    build(config)
+    return config
+
+
+def listen_address(kernel: Kernel) -> tuple[str, int]:
+    found = re.fullmatch(r"\[?(.+?)\]?:([0-9]{1,5})", kernel.listen.strip())
+    if not found or int(found[2]) > 65535 or "/" in found[1]:
+        raise ConfigError(f'listen: {kernel.listen!r} is no address; write it as "127.0.0.1:7437"')
+    return found[1], int(found[2])
+
+
+def _refuse_strangers(entry: dict[str, Any], kind: type[Table]) -> None:
+    for key in entry:
+        if key not in kind.__struct_fields__:
+            raise unknown("key", key, kind.__struct_fields__)
+
+
+def _table(entry: object, kind: type[T]) -> T:
+    if not isinstance(entry, dict):
+        raise ConfigError("this must be a table of keys, under a [header] of its own")
+    _refuse_strangers(entry, kind)
+    if isinstance(entry.get("shares"), list):
+        with at("shares"):
+            entry["shares"] = [_table(share, Share) for share in entry["shares"]]
+    try:
+        return convert(entry, kind)
+    except ValidationError as error:
+        what, _, where = str(error).partition(" - at `$.")
+        raise ConfigError(f"{where.rstrip('`')}: {what}" if where else what) from None
+
+
+def _settle(entry: Table, folder: Path) -> Table:
+    """Check what a type cannot, and anchor paths to the file's own folder."""
+    match entry:
+        case Tool():
+            if bool(entry.python) == bool(entry.command):
+                raise ConfigError("give either python or command")
+            read, write = (
+                [_existing(folder, p) for p in paths] for paths in (entry.read, entry.write)
+            )
+            return replace(entry, read=read, write=write)
+        case Model(url=str(url)):
+            _check_url(url)
+        case Model(key_env=str()):
+            raise ConfigError("key_env needs a url; the embedded engine takes no key")
+        case Model(model=str(model)) if model.startswith((".", "/", "~")):
+            return replace(entry, model=_existing(folder, model))
+    return entry
+
+
+def _check_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or url != "".join(url.split()):
+        raise ConfigError('url: write it as "http://127.0.0.1:8000/v1"')
+    if parts.username or parts.password:
+        raise ConfigError("url: it holds a secret; name a variable in key_env instead")
+
+
+def _existing(folder: Path, written: str) -> str:
+    try:
+        return str((folder / Path(written).expanduser()).resolve(strict=True))
+    except (OSError, RuntimeError, ValueError):
+        raise ConfigError(f"the path {written!r} does not exist, seen from {folder}") from None

@@ -1,0 +1,129 @@
+"""Turns the configuration into the policy that the core enforces."""
+
+import re
+from collections.abc import Collection
+
+from hkos.abi.policy import AgentRule, Limits, Policy, ToolRule, Unit
+from hkos.abi.syscalls import PRIORITIES
+from hkos.abi.tasks import covers
+from hkos_policies import amounts, rules
+from hkos_policies.problems import ConfigError, at, unknown
+from hkos_policies.schema import Agent, Budgeted, Config, Domain, Model, Tool
+
+
+def models(config: Config) -> dict[str, Model]:
+    """With none configured, the embedded engine is the default."""
+    return config.models or {"default": Model()}
+
+
+def build(config: Config) -> Policy:
+    with at("[kernel]"):
+        _limits({"host": config.kernel})
+    for name, domain in config.domains.items():
+        with at(f"[domains.{name}]"):
+            _check_domain(domain, config)
+    policy = Policy()
+    for name, tool in config.tools.items():
+        with at(f"[tools.{name}]"):
+            policy.tools[name] = _tool(tool)
+    for name, agent in config.agents.items():
+        with at(f"[agents.{name}]"):
+            policy.agents[name] = _agent(name, agent, config)
+    return policy
+
+
+def _limits(levels: dict[str, Budgeted]) -> dict[Unit, Limits]:
+    with at("risk_budget"):
+        risk = {
+            name: amounts.limit(at_level.risk_budget, "risk") for name, at_level in levels.items()
+        }
+    with at("token_budget"):
+        tokens = {
+            name: amounts.limit(level.token_budget, "tokens") for name, level in levels.items()
+        }
+    return {"risk": risk, "tokens": tokens}
+
+
+def _check_domain(domain: Domain, config: Config) -> None:
+    _limits({"": domain})
+    with at("shares"):
+        for share in domain.shares:
+            if share.to not in config.domains:
+                raise unknown("domain", share.to, config.domains)
+            for pattern in share.memory:
+                if not re.fullmatch(r"shared/[^*]*\*?", pattern):
+                    raise ConfigError(f'{pattern!r} cannot be shared; write it as "shared/faq/*"')
+
+
+def _tool(tool: Tool) -> ToolRule:
+    if tool.risk is not None and tool.effect != "irreversible":
+        raise ConfigError(f'only an irreversible tool has a risk, and this one is "{tool.effect}"')
+    with at("risk"):
+        risk = None if tool.risk is None else rules.prepare(tool.risk)
+    with at("deny_if"):
+        deny_if = tool.deny_if and rules.prepare(tool.deny_if)
+    return ToolRule(tool.effect == "irreversible", risk, deny_if)
+
+
+def _agent(name: str, agent: Agent, config: Config) -> AgentRule:
+    if name == "shared":
+        raise ConfigError("this name is kept for the memory that a domain's agents share")
+    if agent.domain not in config.domains:
+        raise unknown("domain", agent.domain, config.domains)
+    if not re.fullmatch(r"[\w-]{1,64}", agent.domain, re.ASCII):
+        raise ConfigError("domain: a name is up to 64 letters, digits, _ and -")
+    own = [f"{agent.domain}/{name}/*", f"{agent.domain}/shared/*"]
+    lent = [
+        f"{lender}/{pattern}"
+        for lender, domain in config.domains.items()
+        for share in domain.shares
+        for pattern in share.memory
+        if share.to == agent.domain
+    ]
+    with at("time_budget"):
+        time_ns = amounts.duration_ns(agent.time_budget)
+    domain = config.domains[agent.domain]
+    return AgentRule(
+        domain=agent.domain,
+        grants={
+            "call": _names("tool", agent.tools, config.tools),
+            "infer": _names(
+                "model", ["*"] if agent.models is None else agent.models, models(config)
+            ),
+            "read": own + lent,
+            "write": own,
+        },
+        limits=_limits(
+            {"host": config.kernel, f"domain {agent.domain}": domain, f"agent {name}": agent}
+        ),
+        priority=PRIORITIES.index(agent.priority),
+        context_tokens=agent.context_budget,
+        time_ns=time_ns,
+    )
+
+
+def _names(kind: str, patterns: list[str], known: Collection[str]) -> list[str]:
+    for pattern in patterns:
+        if "*" in pattern[:-1]:
+            raise ConfigError(f"{pattern!r}: a * may only end a {kind} name")
+        if not pattern.endswith("*") and pattern not in known:
+            raise unknown(kind, pattern, known)
+    return patterns
+
+
+def warnings(config: Config) -> list[str]:
+    """What is valid, but unlikely to be meant."""
+    rules = build(config)
+    effects = {name: tool for name, tool in rules.tools.items() if tool.irreversible}
+    found = [
+        f"[tools.{name}] is irreversible and has no risk, so every call to it is refused"
+        for name, tool in effects.items()
+        if tool.risk is None
+    ]
+    for name, agent in rules.agents.items():
+        unbounded = all(limit.amount is None for limit in agent.limits["risk"].values())
+        if unbounded and any(
+            covers(held, tool) for held in agent.grants["call"] for tool in effects
+        ):
+            found.append(f"[agents.{name}] has irreversible tools, and no risk_budget at any level")
+    return found

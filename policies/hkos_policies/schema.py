@@ -1,0 +1,82 @@
+"""What `hkos.toml` may say. docs/configuration.md explains each key."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from hkos.abi.syscalls import Priority
+
+Amount = float | str | None
+"""A number is a total. `N/hour` and `N/day` are sliding windows."""
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+Positive = Annotated[int, Meta(ge=1, le=10**9)]
+Text = Annotated[str, Meta(min_length=1)]
+
+
+class Table(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Budgeted(Table, frozen=True):
+    risk_budget: Amount = None
+    token_budget: Amount = None
+
+
+class Kernel(Budgeted, frozen=True):
+    listen: str = "127.0.0.1:7437"
+    window_ms: Annotated[float, Meta(ge=0, le=10_000)] = 50
+    aging_ms: Annotated[float, Meta(ge=1, le=3_600_000)] = 2000
+
+
+class Model(Table, frozen=True):
+    url: Text | None = None
+    api: Literal["chat"] = "chat"
+    model: Text | None = None
+    key_env: Text | None = None
+    timeout_s: Seconds = 300
+    max_concurrent: Positive | None = None
+    max_output_tokens: Positive = 4096
+    prefix_cache: bool = True
+
+
+class Share(Table, frozen=True):
+    to: str
+    memory: list[Text]
+
+
+class Domain(Budgeted, frozen=True):
+    run_as: Text = "nobody"
+    shares: list[Share] = []
+
+
+class Agent(Budgeted, frozen=True):
+    domain: str = "default"
+    tools: list[Text] = []
+    models: list[Text] | None = None
+    priority: Priority = "normal"
+    context_budget: Positive | None = None
+    time_budget: float | str | None = None
+
+
+class Tool(Table, frozen=True):
+    python: Annotated[str, Meta(pattern=r"^[\w.]+:\w+$")] | None = None
+    command: list[str] = []
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    effect: Literal["read", "reversible", "irreversible"] = "irreversible"
+    risk: float | str | None = None
+    deny_if: Text | None = None
+    read: list[Text] = []
+    write: list[Text] = []
+    env: dict[str, str] = {}
+    timeout_s: Seconds = 30
+    memory_mb: Positive = 1024
+    max_output_kb: Annotated[int, Meta(ge=1, le=8192)] = 1024
+
+
+class Config(Table, frozen=True):
+    kernel: Kernel = Kernel()
+    models: dict[str, Model] = {}
+    domains: dict[str, Domain] = {}
+    agents: dict[str, Agent] = {}
+    tools: dict[str, Tool] = {}
