@@ -1,0 +1,79 @@
+"""Starts whichever of the fast path's services are placed in this process."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from msgspec import msgpack
+
+from hkos.home import Home
+from hkos.placement import CORE, FAST_PATH, Boot
+from hkos.router import Router
+from hkos_fastpath.background import Background
+from hkos_fastpath.settings import Settings
+from hkos_sandbox import selfconfine
+
+DRAIN_S = 10
+"""At shutdown, how long effects that are under way get to end."""
+
+
+def confine(boot: Boot) -> None:
+    home = Home(Path(boot.home))
+    if selfconfine.restrict_files(read=[], write=[str(home.links)], hide=[boot.home]) == "none":
+        logging.warning(
+            "this host cannot keep the fast path from the core's files; see hkos doctor"
+        )
+    from hkos_sandbox import _seccomp
+
+    _seccomp.load(_seccomp.escapes())
+
+
+@asynccontextmanager
+async def start(boot: Boot, router: Router) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+    settings, here, background = (
+        msgpack.decode(boot.fast_path, type=Settings),
+        router.services,
+        Background(),
+    )
+    # Imported only where they run: a process starts faster, and holds less.
+    if "context" in here:
+        from hkos_fastpath.context.cache import Cache
+
+        Cache(router)
+    if "tools" in here:
+        from hkos_fastpath.tools.service import Tools
+
+        Tools(router, settings, background)
+    if "inference" in here:
+        from hkos_fastpath.inference.service import Inference
+
+        Inference(router, settings)
+    if "gate" in here:
+        from hkos_fastpath.gate.gate import Gate
+        from hkos_fastpath.gate.http_door import HttpDoor
+        from hkos_fastpath.gate.socket_door import SocketDoor
+
+        gate = Gate(router, settings.config, boot.policy, background)
+        door, http = SocketDoor(gate), HttpDoor(gate)
+
+    async def serving() -> None:
+        # Once calls are restricted, this process can no longer connect to its neighbours.
+        while not router.reaches(*FAST_PATH):
+            await asyncio.sleep(0.005)
+        if not set(here) & set(CORE):
+            selfconfine.restrict_calls(network="inference" in here)
+        if "gate" in here:
+            await door.open(socket.socket(fileno=settings.descriptors["gate"]))
+            await http.open(socket.socket(fileno=settings.descriptors["http"]))
+            await gate.attachment.ready.wait()
+
+    yield serving
+    if "gate" in here and (going := door.close()) and router.reaches(*CORE):
+        await asyncio.wait(going, timeout=DRAIN_S)
+    if router.reaches(*CORE):
+        await background.finish(DRAIN_S)
+    if "gate" in here:
+        await gate.close()

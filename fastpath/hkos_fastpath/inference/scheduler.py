@@ -1,0 +1,118 @@
+"""Decides when each request goes to one backend. No I/O, and no text: only lengths and hashes.
+
+Order.    Higher priority first. Waiting `aging_ns` is worth one level, so nothing starves. At one
+          level, the domain that has been served least goes next.
+Window.   While the backend is busy with a long cold prompt, a newcomer would only queue behind it
+          there. So it waits here, for at most W, where something more urgent can still pass it.
+Leaders.  Requests that share a cold prefix would each compute it. Instead one leads, and the rest
+          follow at its first token, when the prefix is cached.
+"""
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from hkos_fastpath.inference.prefixes import ENDS, Prefixes
+
+HIGH, URGENT = 2, 3
+WORTH_FOLLOWING = 2
+"""Blocks. Sharing less than this saves less than the wait would cost."""
+LONG_PREFILL_BYTES = 2048
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    domain: str
+    priority: int
+    queued_ns: int
+    size_bytes: int
+    blocks: list[bytes]
+    cached_blocks: int = 0
+    followers: list["Job"] = field(default_factory=list)
+    finished: bool = False
+
+    @property
+    def cold_bytes(self) -> int:
+        return self.size_bytes - ENDS[self.cached_blocks]
+
+
+class Scheduler:
+    def __init__(self, prefixes: Prefixes, *, slots: int, window_ns: int, aging_ns: int) -> None:
+        self._prefixes, self._slots = prefixes, slots
+        self._window_ns, self._aging_ns = window_ns, aging_ns
+        self._queues: dict[str, list[tuple[int, int, Job]]] = {}
+        self._served: dict[str, int] = defaultdict(int)
+        self._running: set[Job] = set()
+        self._long_prefills: set[Job] = set()
+        self._leaders: dict[bytes, Job] = {}
+        self._arrivals = self._floor = self._window_ends_ns = 0
+        self.wake_ns: int | None = None
+        """When to call `release` again, if nothing else has happened by then."""
+
+    def submit(self, job: Job) -> None:
+        if not self._queues:
+            self._window_ends_ns = job.queued_ns + self._window_ns
+        # A domain earns no credit by being idle.
+        self._served[job.domain] = max(self._served[job.domain], self._floor)
+        # All jobs age alike, so the heap never needs re-sorting.
+        rank, self._arrivals = job.queued_ns - job.priority * self._aging_ns, self._arrivals + 1
+        heapq.heappush(self._queues.setdefault(job.domain, []), (rank, self._arrivals, job))
+
+    def release(self, *, now_ns: int) -> list[Job]:
+        """The jobs to start now, in order."""
+        gathering = bool(self._long_prefills) and now_ns < self._window_ends_ns
+        released, self.wake_ns = [], None
+        while self._queues and len(self._running) < self._slots:
+            queue = min(self._queues.values(), key=lambda queue: self._turn(queue[0][2], now_ns))
+            job = queue[0][2]
+            if gathering and job.priority < HIGH:
+                self.wake_ns = self._window_ends_ns
+                break
+            heapq.heappop(queue)
+            if not queue:
+                del self._queues[job.domain]
+            if not job.finished and not self._follow(job, now_ns):
+                self._start(job)
+                released.append(job)
+        return released
+
+    def first_token(self, job: Job, *, now_ns: int) -> None:
+        self._prefixes.remember(job.domain, job.blocks, now_ns=now_ns)
+        self._step_down(job)
+
+    def finish(self, job: Job) -> None:
+        """The job is over: done, failed or withdrawn, whether or not it ever started."""
+        job.finished = True
+        self._running.discard(job)
+        self._step_down(job)
+
+    def _turn(self, job: Job, now_ns: int) -> tuple[int, int]:
+        level = min(URGENT, job.priority + (now_ns - job.queued_ns) // self._aging_ns)
+        return -level, self._served[job.domain]
+
+    def _follow(self, job: Job, now_ns: int) -> bool:
+        job.cached_blocks = self._prefixes.cached(job.domain, job.blocks, now_ns=now_ns)
+        shared = job.cached_blocks + WORTH_FOLLOWING - 1
+        leader = self._leaders.get(job.blocks[shared]) if shared < len(job.blocks) else None
+        if leader:
+            leader.followers.append(job)
+        return leader is not None
+
+    def _start(self, job: Job) -> None:
+        self._running.add(job)
+        self._floor = self._served[job.domain]
+        self._served[job.domain] += job.cold_bytes
+        for block in job.blocks[job.cached_blocks :]:
+            self._leaders.setdefault(block, job)
+        if job.cold_bytes >= LONG_PREFILL_BYTES:
+            self._long_prefills.add(job)
+
+    def _step_down(self, job: Job) -> None:
+        """If `job` failed, its prefix is still cold, and the first of its followers will lead."""
+        self._long_prefills.discard(job)
+        for block in job.blocks[job.cached_blocks :]:
+            if self._leaders.get(block) is job:
+                del self._leaders[block]
+        for follower in job.followers:
+            self.submit(follower)
+        job.followers.clear()

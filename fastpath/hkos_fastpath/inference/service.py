@@ -1,0 +1,76 @@
+"""The inference service: queues each request on its model's lane, then hands it to the backend."""
+
+import socket
+
+from msgspec import json
+from msgspec.structs import replace
+
+from hkos.abi.chat import Reply
+from hkos.abi.errors import Unavailable
+from hkos.router import Router
+from hkos_fastpath.calls import Count, Generate, Progress
+from hkos_fastpath.inference.backend import Backend
+from hkos_fastpath.inference.engine.client import Engine
+from hkos_fastpath.inference.engine.models import HOW_TO_INSTALL
+from hkos_fastpath.inference.lane import Lane
+from hkos_fastpath.inference.upstream import Upstream
+from hkos_fastpath.line import Line
+from hkos_fastpath.settings import Settings
+from hkos_policies.policy import models
+
+
+class Inference:
+    def __init__(self, router: Router, settings: Settings) -> None:
+        self._router, self._models = router, models(settings.config)
+        self._lanes = {name: Lane(m, settings.config.kernel) for name, m in self._models.items()}
+        self._backends: dict[str, Backend] = {}
+        for name, model in self._models.items():
+            if model.url:
+                key = settings.secrets.get(name)
+                self._backends[name] = Upstream(
+                    model.url, model.model or name, key, model.timeout_s
+                )
+            elif line := settings.descriptors.get(f"engine {name}"):
+                self._backends[name] = Engine(Line(socket.socket(fileno=line)))
+        router.serve({Count: self.count, Generate: self.generate}, to=["gate"])
+
+    async def count(self, call: Count) -> int:
+        return await self._backend(call.model, call.model).count(call.prompt)
+
+    async def generate(self, call: Generate) -> Reply:
+        backend, lane = self._backend(call.model, call.asked_for), self._lanes[call.model]
+        name = (
+            "" if isinstance(backend, Engine) else self._models[call.model].model or call.asked_for
+        )
+        text = json.encode((name, call.prompt.tools, call.prompt.messages))
+        job, turn = lane.enter(call.domain, call.priority, text)
+        leading = True
+
+        def progress(piece: str, tokens: int) -> None:
+            nonlocal leading
+            if leading:
+                leading = False
+                lane.first_token(job)
+            self._report(Progress(call.call, piece, max(1, tokens)))
+
+        try:
+            await turn
+            self._report(Progress(call.call, "", 0))
+            reply = await backend.generate(call.prompt, progress)
+        finally:
+            lane.leave(job)
+        # The backend's own count could include what another domain cached, and so give that away.
+        cached = reply.usage.prompt_tokens * (job.size_bytes - job.cold_bytes) // job.size_bytes
+        return replace(reply, usage=replace(reply.usage, cached_tokens=cached))
+
+    def _backend(self, model: str, asked_for: str) -> Backend:
+        backend = self._backends.get(model)
+        if backend is None:
+            raise Unavailable(f"the embedded engine is not installed. {HOW_TO_INSTALL}")
+        if isinstance(backend, Upstream) and not self._models[model].model:
+            return backend.named(asked_for)
+        return backend
+
+    def _report(self, progress: Progress) -> None:
+        # The gate acts on this as it arrives, and its answer says nothing.
+        _ = self._router.call(progress)

@@ -1,0 +1,106 @@
+"""The life of an irreversible effect, as the fast path walks it.
+
+    reserve -> start the sandbox -> dispatch (on disk) -> send the arguments -> settle (on disk)
+
+Up to the arguments, any failure means that nothing happened. After them, only the tool's own word
+can say so, and every other failure leaves the effect in doubt.
+"""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+from weakref import WeakValueDictionary
+
+from msgspec import DecodeError, Struct, json
+
+from hkos.abi import core
+from hkos.abi.errors import InDoubt, KernelError, ToolFailed, Unavailable
+from hkos.abi.records import Outcome
+from hkos.abi.tools import Failed, Returned
+from hkos.router import Router
+from hkos_fastpath.background import Background
+from hkos_fastpath.calls import Commit
+from hkos_fastpath.tools.sandboxes import Sandboxes
+
+SETTLE_TRIES = 3
+
+
+class Effects:
+    def __init__(self, router: Router, sandboxes: Sandboxes, background: Background) -> None:
+        self._router, self._sandboxes, self._background = router, sandboxes, background
+        self._running: set[str] = set()
+        self._keys = WeakValueDictionary[tuple[str, str], asyncio.Lock]()
+        self._reached = False
+        router.watchers.append(self._on_change)
+
+    async def commit(self, call: Commit, timeout_s: float) -> bytes:
+        # A caller that leaves does not stop an effect halfway. Its retry gets the result.
+        return await asyncio.shield(self._background.start(self._in_turn(call, timeout_s)))
+
+    async def _in_turn(self, call: Commit, timeout_s: float) -> bytes:
+        async with self._keys.setdefault((call.agent, call.key or call.call), asyncio.Lock()):
+            self._running.add(call.call)
+            try:
+                return await self._walk(call, timeout_s)
+            finally:
+                self._running.remove(call.call)
+
+    async def _walk(self, call: Commit, timeout_s: float) -> bytes:
+        terms = call.call, call.task, call.tool, call.args, call.key
+        try:
+            first = await self._router.call(core.Reserve(*terms))
+        except Unavailable as error:
+            if not error.recorded:
+                # The core may have taken the reservation, and lost only its answer.
+                self._background.start(self._settle(call, "not_applied", json.encode(str(error))))
+            raise
+        if first is not None:
+            return first
+        try:
+            async with self._sandboxes.open(call.domain, call.tool) as tool:
+                await self._router.call(core.Dispatch(*terms))
+                outcome, result, why = _read(await tool.run(call.args, timeout_s))
+        except KernelError as error:
+            error.recorded = await self._settle(call, "not_applied", json.encode(str(error)))
+            raise
+        if not await self._settle(call, outcome, result):
+            outcome, why = "in_doubt", "the core was away when it ended"
+        if outcome == "committed":
+            return result
+        if outcome == "not_applied":
+            raise ToolFailed(f"{call.tool} was not applied: {why}", recorded=True)
+        advice = "It stays charged and is not run again; check what it did"
+        raise InDoubt(
+            f"{call.tool} (effect {call.call}) is in doubt: {why}. {advice}", call.call, True
+        )
+
+    async def _settle(self, call: Commit, outcome: Outcome, result: bytes) -> bool:
+        for _ in range(SETTLE_TRIES):
+            with suppress(Unavailable):
+                await self._router.call(core.Settle(call.call, outcome, result))
+                return True
+        return False
+
+    def _on_change(self) -> None:
+        was, self._reached = self._reached, self._router.reaches("admission")
+        if self._reached and not was:
+            self._background.start(self._abandon_the_rest())
+
+    async def _abandon_the_rest(self) -> None:
+        await self._router.call(core.Abandon(list(self._running)))
+
+
+class _Report(Struct):
+    not_applied: Any = None
+
+
+def _read(result: Returned | Failed) -> tuple[Outcome, bytes, str]:
+    """The outcome, what to record of it, and why if it is not a success."""
+    if isinstance(result, Failed):
+        why = result.reason[:2000]
+        return "in_doubt" if result.began else "not_applied", json.encode(why), why
+    with suppress(DecodeError, RecursionError):
+        reason = json.decode(result.json, type=_Report).not_applied
+        if reason is True or (reason and isinstance(reason, str)):
+            return "not_applied", result.json, "it said so" if reason is True else reason[:2000]
+    return "committed", result.json, ""
