@@ -1,0 +1,111 @@
+"""`hkos bench syscalls`: what each call costs through the SDK, beside the host's floors."""
+
+import itertools
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import hkos
+from hkos import operator
+from hkos.abi import core
+from hkos.placement import MODES
+from hkos.supervisor import scratch
+from hkos_bench.report import Report, progress
+
+SECONDS_EACH = 0.7
+STARTS = 5
+
+CONFIG = """
+[kernel]
+listen = "127.0.0.1:0"
+risk_budget = "1000000000/day"
+[agents.bench]
+tools = ["echo", "pay"]
+[tools.echo]
+python = "tools:echo"
+effect = "read"
+[tools.pay]
+python = "tools:echo"
+risk = "args.amount"
+"""
+
+ECHO = """
+import asyncio, socket, uvloop
+class Echo(asyncio.Protocol):
+    def connection_made(self, transport): self.data_received = transport.write
+    def connection_lost(self, error): loop.stop()
+loop = uvloop.new_event_loop()
+loop.run_until_complete(loop.create_unix_connection(Echo, sock=socket.socket(fileno=0)))
+loop.run_forever()
+"""
+
+
+def run(_: Namespace) -> Report:
+    with tempfile.TemporaryDirectory() as name:
+        figures = _floors(Path(name))
+        for mode in MODES:
+            progress(f"{mode} mode")
+            (folder := Path(name, mode)).mkdir()
+            (folder / "hkos.toml").write_text(CONFIG)
+            (folder / "tools.py").write_text("def echo(amount): return amount\n")
+            figures[f"{mode}_up_ms"] = median(_start_ms(folder, mode) for _ in range(STARTS))
+            figures |= {f"{mode}_{call}_us": cost for call, cost in _calls(folder, mode).items()}
+    figures["syscall_vs_echo"] = figures["hybrid_mem_read_us"] / figures["echo_us"]
+    method = (
+        "No model. One blocking client makes one call at a time, with audit on. Values are 1 KB and"
+        " new each time, and the tool is a Python function in its sandbox. Medians. The floors are"
+        " a bare uvloop echo on a unix socket, and a synced append."
+    )
+    return Report(method, figures, at_most={f"{mode}_up_ms": 1000 for mode in MODES})
+
+
+def _floors(folder: Path) -> dict[str, float]:
+    ours, theirs = socket.socketpair()
+    with theirs, subprocess.Popen([sys.executable, "-c", ECHO], stdin=theirs.fileno()), ours:
+        echo = _median_us(lambda: (ours.send(bytes(1024)), ours.recv(1 << 16)))
+    descriptor = os.open(folder / "floor", os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_DSYNC)
+    try:
+        return {"echo_us": echo, "sync_us": _median_us(lambda: os.write(descriptor, bytes(1024)))}
+    finally:
+        os.close(descriptor)
+
+
+def _start_ms(folder: Path, mode: str) -> float:
+    began = time.perf_counter()
+    with scratch.kernel(folder, "--mode", mode):
+        return (time.perf_counter() - began) * 1e3
+
+
+def _calls(folder: Path, mode: str) -> dict[str, float]:
+    values = (f"{n:01022}" for n in itertools.count())
+    with scratch.kernel(folder, "--mode", mode) as home:
+        key = operator.ask(home, core.CreateKey("bench"))
+        with hkos.connect(key) as task:
+            calls: dict[str, Callable[[], object]] = {
+                "mem_write": lambda: task.mem_write("note", next(values)),
+                "mem_read": lambda: task.mem_read("note"),
+                "tool_invoke": lambda: task.tool_invoke("echo", {"amount": 1}),
+                "irrev_commit": lambda: task.irrev_commit(
+                    "pay", {"amount": 1}, key=next(values)[-20:]
+                ),
+                "checkpoint": lambda: task.checkpoint(next(values)),
+                "fork_and_exit": lambda: task.fork().close(),
+                "connect_and_exit": lambda: hkos.connect(key).close(),
+            }
+            return {name: _median_us(call) for name, call in calls.items()}
+
+
+def _median_us(call: Callable[[], object]) -> float:
+    call()
+    costs, end = [], time.perf_counter() + SECONDS_EACH
+    while (began := time.perf_counter()) < end:
+        call()
+        costs.append(time.perf_counter() - began)
+    return median(costs) * 1e6

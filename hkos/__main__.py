@@ -1,0 +1,3 @@
+from hkos.cli import main
+
+main()

@@ -1,0 +1,22 @@
+"""`hkos bench`."""
+
+from argparse import Namespace
+from importlib import import_module
+
+from hkos.cli.output import print_json, print_table
+from hkos_bench.report import Report
+
+
+def run(options: Namespace) -> int:
+    report: Report = import_module(f"hkos_bench.{options.name}").run(options)
+    if options.json:
+        print_json(report)
+    else:
+        print(report.method, f"Host: {report.host}.", sep="\n", end="\n\n")
+        targets = {name: f"at least {least:g}" for name, least in report.at_least.items()}
+        targets |= {name: f"at most {most:g}" for name, most in report.at_most.items()}
+        rows = (
+            (name, f"{value:,.2f}", targets.get(name, "")) for name, value in report.figures.items()
+        )
+        print_table(("FIGURE", "VALUE", "TARGET"), rows)
+    return 0

@@ -1,0 +1,96 @@
+"""`hkos doctor`: what this host gives the kernel, and how to mend what it lacks."""
+
+import os
+import shutil
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from hkos.cli import configuration
+from hkos.cli.output import inert, print_json
+from hkos.home import Home
+from hkos.supervisor import status
+from hkos.supervisor.plan import provider_keys
+from hkos_fastpath.inference.engine import models as engine
+from hkos_policies import policy
+from hkos_policies.problems import ConfigError
+from hkos_policies.schema import Config
+from hkos_sandbox.tiers import Tier, probe
+
+LOW_DISK_BYTES = 1 << 30
+
+
+class Finding(Struct, frozen=True):
+    name: str
+    status: Literal["ok", "warn", "fail"]
+    detail: str
+    fix: str = ""
+
+
+def doctor(options: Namespace) -> int:
+    findings = [*_sandbox(), _state(Home.find())]
+    try:
+        config, path = configuration.find(options.config)
+        provider_keys(config)
+    except ConfigError as error:
+        findings.append(Finding("configuration", "fail", str(error)))
+    else:
+        findings.append(Finding("configuration", "ok", str(path or "built in")))
+        findings += (Finding("configuration", "warn", text) for text in policy.warnings(config))
+        findings += _models(config)
+    if options.json:
+        print_json(findings)
+    else:
+        for finding in findings:
+            print(inert(f"{finding.status:<5} {finding.name:<14} {finding.detail}"))
+            if finding.fix:
+                print(f"{'':<20} fix: {finding.fix}")
+    return int(any(finding.status == "fail" for finding in findings))
+
+
+def _sandbox() -> Iterator[Finding]:
+    host = probe()
+    landlock = f"Landlock ABI {host.landlock_abi}" if host.landlock_abi else "no Landlock"
+    if host.tier is Tier.FULL:
+        yield Finding("sandbox", "ok", f"full tier: namespaces, seccomp, {landlock}")
+    elif host.tier is Tier.NO_NAMESPACES:
+        yield Finding("sandbox", "warn", f"no-namespaces tier, since {host.why}", host.fix)
+    else:
+        yield Finding("sandbox", "fail", f"none, so tools are refused: {host.why}", host.fix)
+    if host.seccomp and (host.landlock_abi or host.tier is Tier.FULL):
+        means = "Landlock" if host.landlock_abi else "a mount namespace"
+        yield Finding("fast path", "ok", f"kept from the core's files by {means} and seccomp")
+    else:
+        yield Finding("fast path", "warn", "nothing keeps it from the core's files", host.fix)
+
+
+def _state(home: Home) -> Finding:
+    nearest = next(folder for folder in (home.root, *home.root.parents) if os.path.exists(folder))  # noqa: PTH110 - it never raises
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        return Finding("state", "fail", f"{nearest} is no folder to write in", "set HKOS_HOME")
+    free = shutil.disk_usage(nearest).free
+    running = "a kernel is running" if status.read(home) else "no kernel is running"
+    detail = f"{home.root}, {free / 2**30:.1f} GB free; {running}"
+    if free < LOW_DISK_BYTES:
+        return Finding(
+            "state", "warn", detail, "free some space: on a full disk, calls are refused"
+        )
+    return Finding("state", "ok", detail)
+
+
+def _models(config: Config) -> Iterator[Finding]:
+    for name, model in policy.models(config).items():
+        local = model.model or engine.DEFAULT_MODEL
+        if model.url:
+            yield Finding("model", "ok", f"{name} is the server at {model.url} (not contacted)")
+        elif not engine.installed():
+            grade: Literal["warn", "fail"] = "fail" if config.models else "warn"
+            yield Finding(
+                "model", grade, f"{name} needs the embedded engine", engine.HOW_TO_INSTALL
+            )
+        elif engine.is_cached(local):
+            yield Finding("model", "ok", f"{name} is {local}, on the embedded engine")
+        else:
+            yield Finding("model", "warn", f"{name}: {local} is not downloaded yet", "hkos pull")

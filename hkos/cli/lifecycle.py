@@ -1,0 +1,101 @@
+"""`hkos up`, `down` and `status`."""
+
+import os
+import signal
+import sys
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from hkos.abi.errors import Unavailable
+from hkos.cli.output import print_json, print_table
+from hkos.home import Home
+from hkos.operator import not_running
+from hkos.supervisor import status as published
+
+if TYPE_CHECKING:
+    from hkos.supervisor.run import Supervisor
+
+DOWN_S = 90
+
+
+def up(options: Namespace) -> int:
+    from hkos.cli import configuration
+    from hkos.supervisor.run import Supervisor
+    from hkos_fastpath.inference.engine import models as engine
+    from hkos_policies.policy import warnings
+
+    config, path = configuration.find(options.config)
+    notes = warnings(config)
+    for model in configuration.embedded_models(config):
+        if not engine.installed():
+            notes.append(f"there is no embedded engine to run {model}. {engine.HOW_TO_INSTALL}")
+        elif options.detach and not engine.is_cached(model):
+            notes.append(f"the first call waits for {model} to download; hkos pull does it now")
+    home = Home.find()
+    supervisor = Supervisor(home, config, path, options.mode, options.unconfined)
+    for note in notes:
+        print("note:", note, file=sys.stderr, flush=True)
+    return (
+        _detach(supervisor, home) if options.detach else _supervise(supervisor, sys.stdout.fileno())
+    )
+
+
+def down(_: Namespace) -> None:
+    home = Home.find()
+    if not (running := published.read(home)):
+        print(f"No kernel is running in {home.root}.")
+        return
+    os.kill(running.pid, signal.SIGTERM)
+    if not published.is_free(home, "supervisor", wait_s=DOWN_S):
+        raise Unavailable(f"the supervisor, process {running.pid}, has not stopped in {DOWN_S} s")
+    print("Stopped.")
+
+
+def status(options: Namespace) -> int:
+    if not (running := published.read(home := Home.find())):
+        raise not_running(home)
+    if options.json:
+        print_json(running)
+    else:
+        print(_summary(running), end="\n\n")
+        rows = ((p.name, p.pid, p.restarts) for p in (*running.processes, *running.helpers))
+        print_table(("PROCESS", "PID", "RESTARTS"), rows)
+    return 0
+
+
+def _summary(running: published.Status) -> str:
+    state = "serving" if running.serving else "not serving (it is starting, or see its log)"
+    return (
+        f"HKOS is {state} in {running.mode} mode.\n"
+        f"  config  {running.config or 'built in; hkos init writes one'}\n"
+        f"  socket  {running.socket}\n"
+        f"  url     {running.url}"
+    )
+
+
+def _supervise(supervisor: "Supervisor", announce_fd: int) -> int:
+    import asyncio
+    import logging
+
+    def announce(running: published.Status) -> None:
+        os.write(announce_fd, f"{_summary(running)}\n".encode())
+
+    logging.basicConfig(format="%(asctime)s supervisor: %(message)s")
+    return 0 if asyncio.run(supervisor.run(announce)) else 1
+
+
+def _detach(supervisor: "Supervisor", home: Home) -> int:
+    log, (listen, announce) = (home.root / "kernel.log").open("a+"), os.pipe()
+    start = log.tell()
+    if os.fork() == 0:
+        os.setsid()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+        os._exit(_supervise(supervisor, announce))
+    os.close(announce)
+    if summary := os.read(listen, 1 << 16).decode():
+        print(f"{summary}  log     {log.name}")
+        return 0
+    log.seek(start)
+    raise Unavailable(f"the kernel did not start:\n{log.read().rstrip()}")

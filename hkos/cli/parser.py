@@ -1,0 +1,121 @@
+"""Every command and its options."""
+
+from argparse import Action, ArgumentParser, Namespace, _SubParsersAction
+from pathlib import Path
+
+Commands = _SubParsersAction
+
+
+class _Version(Action):
+    def __call__(self, parser: ArgumentParser, *_: Namespace | object) -> None:
+        from importlib.metadata import version
+
+        print(f"hkos {version('hkos-kernel')}")
+        parser.exit()
+
+
+def build() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="hkos",
+        description="A hybrid-kernel runtime for LLM agents. State lives in $HKOS_HOME.",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    top = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def group(name: str, help: str) -> "Commands[ArgumentParser]":
+        inner = top.add_parser(name, help=help, description=help)
+        return inner.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(
+        within: "Commands[ArgumentParser]",
+        name: str,
+        run: str,
+        help: str,
+        *,
+        json: bool = False,
+        config: bool = False,
+    ) -> ArgumentParser:
+        made = within.add_parser(name, help=help, description=help)
+        made.set_defaults(run=run)
+        if json:
+            made.add_argument("--json", action="store_true", help="print JSON")
+        if config:
+            made.add_argument("--config", type=Path, metavar="FILE", help="default: ./hkos.toml")
+        return made
+
+    command(top, "init", "configuration:init", "write a commented hkos.toml", config=True)
+    command(
+        top, "doctor", "doctor:doctor", "check this host, and name fixes", json=True, config=True
+    )
+    command(top, "pull", "configuration:pull", "download the embedded engine's models", config=True)
+    demo = command(top, "demo", "demo:demo", "run support agents on the embedded model")
+    demo.add_argument("--model", help="a hub model, folder or GGUF file, in place of the default")
+    demo.add_argument("--folder", type=Path, help="where to keep its files; default: a new one")
+
+    up = command(top, "up", "lifecycle:up", "start the kernel", config=True)
+    up.add_argument("--mode", choices=("hybrid", "macro", "micro"), default="hybrid")
+    up.add_argument("--detach", action="store_true", help="return once the kernel serves")
+    for runner in (up, demo):
+        runner.add_argument(
+            "--unconfined", action="store_true", help="go on if this host has no sandbox"
+        )
+    command(top, "down", "lifecycle:down", "stop the kernel")
+    command(
+        top, "status", "lifecycle:status", "show the kernel's processes and addresses", json=True
+    )
+
+    key = group("key", "make, list and revoke agents' keys")
+    command(key, "create", "keys:create", "make a key, and print it once").add_argument("agent")
+    command(key, "list", "keys:show", "list live keys", json=True)
+    command(key, "revoke", "keys:revoke", "revoke a key, and end its tasks").add_argument(
+        "key", help="its id, or the key itself"
+    )
+
+    ps = command(top, "ps", "tasks:ps", "list live tasks, or one task's capabilities", json=True)
+    ps.add_argument("task", nargs="?")
+    revoke = command(
+        top, "revoke", "tasks:revoke", "revoke a capability or a task, and all under it"
+    )
+    revoke.add_argument("id", help="from hkos ps")
+    command(top, "budget", "budgets:budget", "show what is spent and left", json=True)
+
+    policy = group("policy", "work with the configuration")
+    check = command(
+        policy, "check", "configuration:check", "validate a file", json=True, config=True
+    )
+    check.add_argument("file", nargs="?", type=Path)
+
+    audit = group("audit", "read and verify the log, with the kernel up or down")
+    log = command(audit, "log", "audit:log", "print the log", json=True)
+    log.add_argument("--task", help="only this task's records")
+    log.add_argument("--agent", help="only this agent's records")
+    log.add_argument("--payloads", action="store_true", help="with --json, open the payloads too")
+    command(
+        audit,
+        "checkpoint",
+        "audit:checkpoint",
+        "print a signed checkpoint, to keep elsewhere",
+        json=True,
+    )
+    verify = command(
+        audit, "verify", "audit:verify", "check the chain against a checkpoint", json=True
+    )
+    verify.add_argument(
+        "--checkpoint", type=Path, metavar="FILE", help="default: the local witness"
+    )
+    verify.add_argument(
+        "--public-key", type=Path, metavar="FILE", help="default: the local witness's"
+    )
+    verify.add_argument("--payloads", action="store_true", help="open every payload too")
+
+    bench = group("bench", "measure HKOS on this host")
+    agents = command(
+        bench, "agents", "bench:run", "16 agents, through the kernel and without", json=True
+    )
+    agents.set_defaults(name="agents")
+    agents.add_argument("--runs", type=int, default=3, help="pairs of runs; default: 3")
+    calls = command(
+        bench, "syscalls", "bench:run", "the cost of each syscall, in each mode", json=True
+    )
+    calls.set_defaults(name="syscalls")
+    return parser

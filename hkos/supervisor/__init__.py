@@ -1,0 +1,1 @@
+"""`hkos up`: starts the kernel's processes, and restarts those that die."""

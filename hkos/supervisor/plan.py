@@ -1,0 +1,160 @@
+"""What to run: each process, with the descriptors, secrets and environment that it needs."""
+
+import os
+import socket
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec import Raw, msgpack
+
+from hkos import dial
+from hkos.home import Home
+from hkos.placement import CORE, MODES, Boot
+from hkos_fastpath.inference.engine import models as engine
+from hkos_fastpath.settings import Settings
+from hkos_policies import policy
+from hkos_policies.problems import ConfigError
+from hkos_policies.schema import Config
+from hkos_sandbox import profile
+
+_PYTHON = ("HOME", "LANG", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
+_SANDBOX = ("PATH", "TMPDIR", "HKOS_SANDBOX_TIER", "HKOS_LANDLOCK_ABI")
+_NETWORK = ("SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+_HUB = ("HF_", "XDG_CACHE_HOME", "TERM", "COLUMNS")
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    arguments: list[str]
+    environment: dict[str, str]
+    descriptors: list[int]
+    greeting: bytes | None = None
+    """Sent as a frame on its standard input."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Processes that share state, so that when one dies all start again."""
+
+    programs: list[Program]
+    ready_fd: int | None = None
+    """Each of a kernel group's processes writes a byte to this pipe once it serves."""
+    on_demand: socket.socket | None = None
+    """Start it only when this line is first dialled."""
+
+
+@dataclass
+class Plan:
+    home: Home
+    config: Config
+    path: Path | None
+    mode: str
+    unconfined: bool
+    gate: socket.socket
+    http: socket.socket
+    _lines: dict[str, tuple[socket.socket, socket.socket]] = field(default_factory=dict)
+
+    def kernel(self) -> list[Group]:
+        """The core's group, then the fast path's if it has one of its own."""
+        placed = MODES[self.mode].processes
+        core = [name for name, services in placed.items() if services[0] in CORE]
+        groups = []
+        for names in filter(None, (core, [name for name in placed if name not in core])):
+            ready, signal = os.pipe()
+            groups.append(Group([self._kernel_process(name, signal) for name in names], ready))
+        return groups
+
+    def helpers(self) -> list[Group]:
+        line = self._line("spawner")[1].fileno()
+        spec = msgpack.encode(spawner_spec(self.config, self.path, self.home, self.unconfined))
+        arguments = _module("hkos_sandbox.spawner", str(line))
+        groups = [Group([Program("spawner", arguments, _environment(*_SANDBOX), [line], spec)])]
+        for name, model in self._embedded().items():
+            answering = self._line(f"engine {name}")[1]
+            line = answering.fileno()
+            arguments = _module(
+                "hkos_fastpath.inference.engine", str(line), model, str(self.home.root)
+            )
+            worker = Program(
+                f"engine {name}", arguments, _environment(*_SANDBOX, *_NETWORK, *_HUB), [line]
+            )
+            # A model that nobody asked for is not downloaded until somebody does.
+            groups.append(Group([worker], on_demand=None if self.config.models else answering))
+        return groups
+
+    def _kernel_process(self, name: str, ready_fd: int) -> Program:
+        services, secrets = MODES[self.mode].processes[name], {}
+        descriptors: dict[str, int] = {}
+        if "gate" in services:
+            descriptors |= {"gate": self.gate.fileno(), "http": self.http.fileno()}
+        lines = ["spawner"] if "tools" in services else []
+        if "inference" in services:
+            lines += [f"engine {model}" for model in self._embedded()]
+            secrets = provider_keys(self.config)
+        descriptors |= {line: self._line(line)[0].fileno() for line in lines}
+        core_only = services[-1] in CORE
+        settings = msgpack.encode(
+            None if core_only else Settings(self.config, secrets, descriptors)
+        )
+        rules = policy.build(self.config)
+        boot = Boot(self.mode, name, str(self.home.root), rules, ready_fd, Raw(settings))
+        environment = _environment() if core_only else _environment(*_SANDBOX, *_NETWORK)
+        passed = [ready_fd, *descriptors.values()]
+        return Program(name, _module("hkos.process"), environment, passed, msgpack.encode(boot))
+
+    def _embedded(self) -> dict[str, str]:
+        local = {name: m for name, m in policy.models(self.config).items() if not m.url}
+        return {
+            name: m.model or engine.DEFAULT_MODEL for name, m in local.items() if engine.installed()
+        }
+
+    def _line(self, name: str) -> tuple[socket.socket, socket.socket]:
+        if name not in self._lines:
+            self._lines[name] = dial.make_line()
+        return self._lines[name]
+
+
+def provider_keys(config: Config) -> dict[str, str]:
+    keys = {n: os.environ.get(m.key_env, "").strip() for n, m in config.models.items() if m.key_env}
+    for name, key in keys.items():
+        if not (key and key.isascii() and key.isprintable()):
+            variable = config.models[name].key_env
+            raise ConfigError(f"[models.{name}]: key_env: ${variable} holds no key; set it")
+    return keys
+
+
+def spawner_spec(
+    config: Config, path: Path | None, home: Home, unconfined: bool
+) -> profile.SpawnerSpec:
+    tools = {
+        name: profile.Tool(
+            profile.Profile(
+                read=tuple(tool.read),
+                write=tuple(tool.write),
+                hide=(str(home.root), str(path)),
+                cwd=str(path.parent),
+                env=tool.env,
+                memory_bytes=tool.memory_mb << 20,
+            ),
+            python=tool.python,
+            command=tuple(tool.command),
+            timeout_s=tool.timeout_s,
+            max_output_bytes=tool.max_output_kb << 10,
+        )
+        for name, tool in config.tools.items()
+        if path
+    }
+    users = {name: domain.run_as for name, domain in config.domains.items()}
+    return profile.SpawnerSpec(tools, users, unconfined)
+
+
+def _module(name: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-P", "-m", name, *arguments]
+
+
+def _environment(*prefixes: str) -> dict[str, str]:
+    """Only what is named. The operator's own secrets stay with the operator."""
+    wanted = (*_PYTHON, *prefixes)
+    return {name: value for name, value in os.environ.items() if name.upper().startswith(wanted)}

@@ -1,0 +1,126 @@
+"""Claims a state folder, runs a kernel in it, and stops it in good order."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from hkos.abi.errors import Unavailable
+from hkos.home import Home, address
+from hkos.supervisor import status
+from hkos.supervisor.keeper import STOP_S, Keeper
+from hkos.supervisor.plan import Plan
+from hkos_policies.loader import listen_address
+from hkos_policies.schema import Config
+
+BACKLOG = 4096
+
+
+class Supervisor:
+    """Making one does all that can fail for a plain reason, so that the user is told at once."""
+
+    def __init__(
+        self, home: Home, config: Config, path: Path | None, mode: str, unconfined: bool
+    ) -> None:
+        self._home, self._started_at = home, time.time()
+        self._lock = _claim(home)
+        self._plan = Plan(home, config, path, mode, unconfined, _gate(home), _http(config))
+        self._groups = self._plan.kernel(), self._plan.helpers()
+        self._kernel: list[Keeper] = []
+        self._helpers: list[Keeper] = []
+
+    async def run(self, on_serving: Callable[[status.Status], None]) -> bool:
+        """Until a signal asks it to stop. False if the kernel never came to serve."""
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        stopping = asyncio.create_task(stop.wait())
+        keep = self._home.run, self._lock, self._publish
+        self._kernel = [Keeper(group, *keep) for group in self._groups[0]]
+        starting = asyncio.create_task(self._started())
+        await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if serving := starting.done() and starting.result():
+            self._helpers = [Keeper(group, *keep) for group in self._groups[1]]
+            on_serving(self._status())
+            await stopping
+        # The fast path first: its last effects need the spawner, and its last records the core.
+        for keeper in (*reversed(self._kernel), *self._helpers):
+            await keeper.stop()
+        self._home.gate_socket.unlink(missing_ok=True)
+        return serving
+
+    async def _started(self) -> bool:
+        for first_start in asyncio.as_completed([keeper.first_start for keeper in self._kernel]):
+            if not await first_start:
+                return False
+        return True
+
+    def _status(self) -> status.Status:
+        def processes(keepers: list[Keeper]) -> list[status.Process]:
+            return [
+                status.Process(n, p.pid, k.restarts) for k in keepers for n, p in k.running.items()
+            ]
+
+        host, port = self._plan.http.getsockname()[:2]
+        return status.Status(
+            serving=all(keeper.serving for keeper in self._kernel),
+            mode=self._plan.mode,
+            url=f"http://{f'[{host}]' if ':' in host else host}:{port}",
+            socket=str(self._home.gate_socket),
+            home=str(self._home.root),
+            config=str(self._plan.path) if self._plan.path else None,
+            pid=os.getpid(),
+            started_at=self._started_at,
+            processes=processes(self._kernel),
+            helpers=processes(self._helpers),
+        )
+
+    def _publish(self) -> None:
+        try:
+            status.publish(self._home, self._status())
+        except OSError as error:
+            logging.error("the status could not be written: %s", error)
+
+
+def _claim(home: Home) -> int:
+    """Returns the lock that the kernel's processes will share."""
+    os.umask(0o077)
+    for folder in (home.audit, home.payloads, home.keys, home.witness, home.links):
+        folder.mkdir(parents=True, exist_ok=True)
+    home.root.chmod(0o700)
+    if status.lock(home, "supervisor", wait_s=0.1) is None:
+        raise Unavailable(f"a kernel is already running in {home.root}; see hkos status")
+    (home.run / "status.json").unlink(missing_ok=True)
+    if (lock := status.lock(home, "kernel", wait_s=STOP_S)) is None:
+        raise Unavailable(f"processes of an earlier kernel still run in {home.root}; end them")
+    if not (home.witness / "checkpoint.json").exists():
+        from hkos_tcb.founding import found
+
+        found(home)
+    return lock
+
+
+def _gate(home: Home) -> socket.socket:
+    """It is the supervisor's, so agents that connect during a restart wait instead of failing."""
+    home.gate_socket.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    with address(home.gate_socket) as name:
+        listener.bind(name)
+    listener.listen(BACKLOG)
+    return listener
+
+
+def _http(config: Config) -> socket.socket:
+    host, port = listen_address(config.kernel)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        advice = "change listen under [kernel]"
+        raise Unavailable(
+            f"cannot listen on {config.kernel.listen}: {error.strerror}; {advice}"
+        ) from None

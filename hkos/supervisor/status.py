@@ -1,0 +1,68 @@
+"""Whether a kernel is running, and what it has published about itself."""
+
+import fcntl
+import os
+import time
+
+from msgspec import Struct, json
+
+from hkos.home import Home
+
+
+class Process(Struct, frozen=True):
+    name: str
+    pid: int
+    restarts: int
+
+
+class Status(Struct, frozen=True):
+    serving: bool
+    mode: str
+    url: str
+    socket: str
+    home: str
+    config: str | None
+    pid: int
+    """The supervisor's."""
+    started_at: float
+    processes: list[Process]
+    helpers: list[Process]
+    """The spawner and the engine workers, which are outside the kernel in every mode."""
+
+
+def lock(home: Home, name: str, *, wait_s: float, how: int = fcntl.LOCK_EX) -> int | None:
+    """A descriptor that holds the lock, or None if another still does after `wait_s`."""
+    descriptor = os.open(home.run / f"{name}.lock", os.O_RDONLY | os.O_CREAT, 0o600)
+    deadline = time.monotonic() + wait_s
+    while True:
+        try:
+            fcntl.flock(descriptor, how | fcntl.LOCK_NB)
+            return descriptor
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                os.close(descriptor)
+                return None
+            time.sleep(0.005)
+
+
+def is_free(home: Home, name: str, *, wait_s: float = 0) -> bool:
+    descriptor = lock(home, name, wait_s=wait_s, how=fcntl.LOCK_SH)
+    if descriptor is not None:
+        os.close(descriptor)
+    return descriptor is not None
+
+
+def read(home: Home) -> Status | None:
+    """None if no supervisor is running. The lock says so, since a killed one leaves its file."""
+    try:
+        if is_free(home, "supervisor"):
+            return None
+        return json.decode((home.run / "status.json").read_bytes(), type=Status)
+    except FileNotFoundError:
+        return None
+
+
+def publish(home: Home, status: Status) -> None:
+    draft = home.run / "status.new"
+    draft.write_bytes(json.encode(status))
+    draft.replace(home.run / "status.json")

@@ -1,0 +1,79 @@
+"""Reads a log, checking it on the way. The kernel may be up or down."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, json
+
+from hkos.abi.records import Record
+from hkos.home import Home
+from hkos_tcb.chain import Checkpoint
+from hkos_tcb.chain import Corrupt as Corrupt
+from hkos_tcb.store import Store
+from hkos_tcb.vault import Vault
+
+
+class Verified(Struct, frozen=True):
+    records: int
+    unsigned: int
+    """Records after the checkpoint. A cut among these would go unseen."""
+    torn_bytes: int
+    witness: str
+    payloads: int | None
+
+
+class Reader:
+    def __init__(self, home: Home, witness: Path | None = None, key: Path | None = None) -> None:
+        self._home, self._witness, self._key = home, witness, key
+
+    def checkpoint(self) -> Checkpoint:
+        return Store(self._home, self._witness, self._key).checkpoint()
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        store = Store(self._home, self._witness, self._key)
+        return enumerate(store.records(), 1)
+
+    def payloads(self, record: Record) -> dict[str, Any]:
+        """The record's payloads, opened. Only a prompt has several parts."""
+        try:
+            opened = {name: list(map(self._open, parts)) for name, parts in record.sealed.items()}
+        except Corrupt:
+            # A live kernel may have made the key, or begun the file, since they were listed.
+            del self._vault
+            opened = {name: list(map(self._open, parts)) for name, parts in record.sealed.items()}
+        return {name: parts if name == "prompt" else parts[0] for name, parts in opened.items()}
+
+    def verify(self, *, payloads: bool = False) -> Verified:
+        """Raises Corrupt, naming the first record that is wrong."""
+        store = Store(self._home, self._witness, self._key)
+        signed = store.checkpoint()
+        for _ in store.chain.follow(store.segments().lines(), signed):
+            pass
+        length, opened = store.chain.length, self._verify_payloads() if payloads else None
+        return Verified(
+            length, length - signed.length, store.chain.torn_bytes, str(store.witness), opened
+        )
+
+    def _verify_payloads(self) -> int:
+        count = 0
+        for seq, record in self.records():
+            try:
+                self.payloads(record)
+            except Corrupt as error:
+                raise Corrupt(f"record {seq}: {error}") from None
+            count += sum(map(len, record.sealed.values()))
+        return count
+
+    @cached_property
+    def _vault(self) -> Vault:
+        return Vault(self._home)
+
+    def _open(self, reference: str) -> Any:
+        plain = self._vault.unseal(reference)
+        try:
+            return json.decode(plain)
+        except (ValueError, RecursionError):
+            # A call that was refused for being malformed is kept as it came.
+            return plain.decode(errors="replace")

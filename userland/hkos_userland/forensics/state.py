@@ -1,0 +1,36 @@
+"""The kernel's state, rebuilt from the log by the core's own `apply`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from hkos.abi import records as ev
+from hkos_tcb.admission import Admission
+from hkos_tcb.capabilities import Capabilities
+
+
+class State:
+    def __init__(self, records: Iterable[tuple[int, ev.Record]]) -> None:
+        self.capabilities, self.admission = Capabilities(), Admission()
+        self.born_ns: dict[str, int] = {}
+        """When each live task and each key began."""
+        self.spent: dict[str, Counter[str]] = defaultdict(Counter)
+        """The `tokens` and `risk` of each live task."""
+        for _, record in records:
+            self._count(record)
+            self.capabilities.apply(record)
+            self.admission.apply(record)
+
+    def _count(self, record: ev.Record) -> None:
+        match record.event:
+            case ev.KeyCreated(key=id):
+                self.born_ns[id] = record.at_ns
+            case ev.TaskStarted():
+                self.born_ns[record.task] = record.at_ns
+            case ev.TaskEnded(tasks=tasks) | ev.KeyRevoked(tasks=tasks):
+                for task in tasks:
+                    del self.born_ns[task]
+                    self.spent.pop(task, None)
+            case ev.Inferred() as used if record.task in self.born_ns:
+                self.spent[record.task]["tokens"] += used.prompt_tokens + used.completion_tokens
+            case ev.Settled(outcome="committed" | "in_doubt") if record.task in self.born_ns:
+                self.spent[record.task]["risk"] += self.admission.open[record.call].terms.risk

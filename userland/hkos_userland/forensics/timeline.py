@@ -1,0 +1,55 @@
+"""A record in a few words."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import json
+
+from hkos.abi import records as ev
+from hkos.abi.policy import show
+
+
+def describe(record: ev.Record, payloads: Callable[[ev.Record], dict[str, Any]]) -> str:
+    """The result holds agents' text as it is. Make it inert before it is shown."""
+
+    def brief(name: str) -> str:
+        value = payloads(record).get(name)
+        text = value if isinstance(value, str) else json.encode(value).decode()
+        return text if len(text) <= 200 else text[:199] + "…"
+
+    match record.event:
+        case ev.Booted() as boot:
+            cut = "; the last run was cut off, so its final hot calls may be missing"
+            return f"in {boot.mode} mode{cut if boot.unclean else ''}"
+        case ev.KeyCreated(key=key, agent=agent):
+            return f"{key} for {agent}"
+        case ev.KeyRevoked(key=key, tasks=tasks):
+            return f"{key}, ending {len(tasks)} tasks"
+        case ev.TaskStarted(task=task):
+            return (f"child of {task.ancestors[-1]} " if task.ancestors else "") + brief("goal")
+        case ev.TaskEnded(reason=reason):
+            return reason
+        case ev.Revoked(capabilities=names) | ev.Tainted(labels=names):
+            return ", ".join(names)
+        case ev.Wrote(key=key, version=version) | ev.Read(key=key, version=version):
+            return f"{key}, version {version}"
+        case ev.Checkpointed() | ev.Dispatched():
+            return record.call
+        case ev.Restored(checkpoint=checkpoint, versions=versions):
+            return f"{checkpoint}, putting back {len(versions)} keys"
+        case ev.Reserved(tool=tool, risk=risk):
+            return f"{tool} {brief('args')} at risk {show(risk, 'risk')}"
+        case ev.Settled(outcome=outcome):
+            return f"{record.call} {outcome.replace('_', ' ')}: {brief('result')}"
+        case ev.Repeated(effect=effect):
+            return f"answered with the result of {effect}"
+        case ev.Leased(used=used, held=held):
+            return f"{used} tokens used, {held} held"
+        case ev.Inferred() as used:
+            prompt = f"{used.prompt_tokens} tokens in ({used.cached_tokens} cached)"
+            return f"{used.model}: {prompt}, {used.completion_tokens} out"
+        case ev.Invoked(tool=tool, failed=failed):
+            return f"{tool} {brief('args')}" + (f" failed: {brief('result')}" if failed else "")
+        case ev.Refused(code=code):
+            return f"{code}: {brief('reason')}"
+    return ""

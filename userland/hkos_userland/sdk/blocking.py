@@ -1,0 +1,189 @@
+"""The blocking SDK. A task and its children share one connection, from any number of threads."""
+
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from hkos import wire
+from hkos.abi import syscalls
+from hkos.abi.chat import Reply
+from hkos.abi.envelope import Envelope
+from hkos.abi.errors import Denied, KernelError
+from hkos_userland.sdk import operations, protocol
+from hkos_userland.sdk.operations import Narrowing, Operation
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Stream:
+    """One socket. Whichever thread is waiting reads for all, so there is no thread of its own."""
+
+    def __init__(self, stream: socket.socket) -> None:
+        stream.setblocking(True)
+        self.socket, self.lost = stream, False
+        self.inboxes: dict[int, deque[Envelope]] = {}
+        self._frames, self._news, self._reading = wire.Frames(), threading.Condition(), False
+
+    def receive(self, id: int) -> Envelope | None:
+        inbox = self.inboxes[id]
+        while True:
+            with self._news:
+                while self._reading and not inbox:
+                    self._news.wait()
+                if inbox or self.lost:
+                    return inbox.popleft() if inbox else None
+                self._reading = True
+            try:
+                self._read()
+            finally:
+                with self._news:
+                    self._reading = False
+                    self._news.notify_all()
+
+    def _read(self) -> None:
+        try:
+            data = self.socket.recv(1 << 16)
+        except OSError:
+            data = b""
+        self.lost = not data
+        for envelope in map(protocol.decode, self._frames.feed(data)):
+            self.inboxes.get(envelope.id, deque()).append(envelope)
+
+
+class _Connection:
+    def __init__(self, route: protocol.Route) -> None:
+        self.route, self._sending = route, threading.RLock()
+        self._stream: _Stream | None = None
+        self._closed = False
+
+    def exchange(self, operation: Operation[R], task: str) -> Generator[str, None, R]:
+        """Yields the parts of the answer, and returns the whole."""
+        id, request = self.route.request(operation.call, task)
+        stream, answer = self._send(id, request), None
+        try:
+            while (answer := stream.receive(id)) and answer.kind == "part":
+                yield protocol.text(answer)
+        finally:
+            del stream.inboxes[id]
+            if answer is None or answer.kind == "part":
+                with self._sending, suppress(OSError):
+                    stream.socket.sendall(protocol.cancellation(id))
+        return operation.read(protocol.result(operation.call, answer))
+
+    def call(self, operation: Operation[R], task: str = "") -> R:
+        try:
+            next(self.exchange(operation, task))
+        except StopIteration as done:
+            whole: R = done.value
+            return whole
+        raise AssertionError("only a streamed call has parts")
+
+    def close(self) -> None:
+        with self._sending:
+            if not self._closed:
+                self._closed = True
+                self.route.close()
+                if self._stream:
+                    self._stream.socket.close()
+
+    def _send(self, id: int, request: bytes) -> _Stream:
+        with self._sending:
+            if self._closed:
+                raise Denied("this task is closed; start a new task")
+            if self._stream and not self._stream.lost:
+                with suppress(ConnectionError):
+                    return self._send_on(self._stream, id, request)
+            # The gate cannot have seen the whole call, so it is safe to send it to the next one.
+            if self._stream:
+                self._stream.socket.close()
+                self._stream = None
+            self._stream = _Stream(self.route.open())
+            with suppress(ConnectionError):
+                self._send_on(self._stream, id, request)
+            return self._stream
+
+    @staticmethod
+    def _send_on(stream: _Stream, id: int, request: bytes) -> _Stream:
+        stream.inboxes[id] = deque()
+        stream.socket.sendall(request, socket.MSG_NOSIGNAL)
+        return stream
+
+
+class TextStream:
+    """A reply's text, piece by piece. Leaving early stops the model."""
+
+    reply: Reply
+    """The whole reply, once the last piece has been read."""
+
+    def __init__(self, exchange: Generator[str, None, Reply]) -> None:
+        self._exchange = exchange
+
+    def __iter__(self) -> Iterator[str]:
+        self.reply = yield from self._exchange
+
+
+def _blocking(build: Callable[P, Operation[R]]) -> Callable[Concatenate["Task", P], R]:
+    def method(self: "Task", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._connection.call(build(*args, **kwargs), self.id)
+
+    return protocol.named_after(build, method)
+
+
+class Task(protocol.Handle):
+    """One run of an agent. It ends when it is closed, or when its program does."""
+
+    def __init__(self, connection: _Connection, started: syscalls.Started, *, root: bool) -> None:
+        super().__init__(started, connection.route, root=root)
+        self._connection = connection
+
+    llm_infer = _blocking(operations.llm_infer)
+    tools = _blocking(operations.tools)
+    tool_invoke = _blocking(operations.tool_invoke)
+    irrev_commit = _blocking(operations.irrev_commit)
+    mem_read = _blocking(operations.mem_read)
+    mem_entry = _blocking(operations.mem_entry)
+    mem_write = _blocking(operations.mem_write)
+    checkpoint = _blocking(operations.checkpoint)
+    restore = _blocking(operations.restore)
+
+    def llm_stream(
+        self, messages: operations.Messages, **options: Unpack[operations.Options]
+    ) -> TextStream:
+        """Like `llm_infer`, but the text comes as it is written."""
+        return TextStream(
+            self._connection.exchange(operations.llm_stream(messages, **options), self.id)
+        )
+
+    def fork(self, **narrowing: Unpack[Narrowing]) -> "Task":
+        """A child task, which holds at most what this one does, and spends from its budgets."""
+        started = self._connection.call(operations.fork(**narrowing), self.id)
+        return Task(self._connection, started, root=False)
+
+    def close(self) -> None:
+        """End this task and all that were forked from it."""
+        with suppress(KernelError):
+            self._connection.call(operations.EXIT, self.id)
+        self._connection.route.tasks.discard(self.id)
+        if self._root:
+            self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def connect(key: str | None = None, **narrowing: Unpack[Narrowing]) -> Task:
+    """Start a task (`ctx_alloc`) as the agent that `key`, or `$HKOS_KEY`, belongs to."""
+    operation = operations.ctx_alloc(**narrowing)
+    connection = _Connection(protocol.Route(key))
+    try:
+        return Task(connection, connection.call(operation), root=True)
+    except BaseException:
+        connection.close()
+        raise
