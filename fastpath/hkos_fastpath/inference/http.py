@@ -105,7 +105,7 @@ class Pool:
     async def post(self, url: str, headers: dict[str, str], body: bytes) -> AsyncIterator[Response]:
         """Leaving early closes the connection, which is how a server is told to stop."""
         try:
-            request = pyqwest.Request("POST", url, pyqwest.Headers(headers), body)
+            request = pyqwest.Request("POST", url, pyqwest.Headers(headers.items()), body)
         except ValueError:
             raise Unavailable("the model server's `url` or key is malformed") from None
         try:

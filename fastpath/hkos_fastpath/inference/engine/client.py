@@ -1,0 +1,51 @@
+"""The engine's worker, as a backend."""
+
+from typing import TypeVar
+
+from msgspec import DecodeError, msgpack
+
+from hkos.abi.chat import Prompt, Reply
+from hkos.abi.errors import Invalid, Unavailable
+from hkos.wire import MAX_FRAME_BYTES
+from hkos_fastpath.inference.backend import Progress
+from hkos_fastpath.inference.engine import messages
+from hkos_fastpath.inference.engine.messages import Counted, Finished, Piece, Refused
+from hkos_fastpath.line import Line
+
+Last = TypeVar("Last", Counted, Finished)
+
+
+class Engine:
+    """A call placed while the worker starts, downloads or loads waits for it."""
+
+    def __init__(self, line: Line) -> None:
+        self._line = line
+
+    async def count(self, prompt: Prompt) -> int:
+        return (await self._call(messages.Count(prompt), Counted)).tokens
+
+    async def generate(self, prompt: Prompt, progress: Progress) -> Reply:
+        return (await self._call(messages.Generate(prompt), Finished, progress)).reply
+
+    async def _call(
+        self, request: messages.Request, last: type[Last], progress: Progress | None = None
+    ) -> Last:
+        try:
+            body = msgpack.encode(request)
+        except (OverflowError, RecursionError, UnicodeError) as fault:
+            raise Invalid(f"the engine cannot take this prompt: {fault}") from None
+        if len(body) > MAX_FRAME_BYTES:
+            raise Invalid(f"a prompt of {len(body)} bytes is past the limit of {MAX_FRAME_BYTES}")
+        try:
+            async with self._line.dial(b"engine") as connection:
+                connection.send(body)
+                while True:
+                    match messages.answers.decode(await connection.receive()):
+                        case Piece(text, tokens) if progress:
+                            progress(text, tokens)
+                        case Refused(refusal):
+                            raise refusal.error()
+                        case answer if isinstance(answer, last):
+                            return answer
+        except (OSError, DecodeError) as fault:
+            raise Unavailable("the engine's worker stopped during the call; try again") from fault
