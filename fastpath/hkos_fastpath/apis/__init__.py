@@ -1,0 +1,1 @@
+"""The three model APIs, as codecs with no I/O. `contract` says what each provides."""
