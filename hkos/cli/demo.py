@@ -59,7 +59,7 @@ def demo(options: Namespace) -> int:
         else f"{sys.executable} -m hkos"
     )
     print(
-        f"\nThat took {time.monotonic() - began:.0f} s. The policy, agent and tools are in {folder}."
+        f"\nThat took {time.monotonic() - began:.0f} s. Its policy and code are in {folder}."
     )
     print(f"To look further:\n  export HKOS_HOME={shlex.quote(str(home.root))}")
     for command in (
