@@ -14,7 +14,7 @@ from msgspec import Meta, Struct, ValidationError, convert
 
 from hkos.abi.errors import Invalid
 from hkos_fastpath.inference.engine import numerals, patterns
-from hkos_fastpath.inference.engine.ebnf import MAX_REPEATS, Grammar, literal, repeat
+from hkos_fastpath.inference.engine.ebnf import MAX_REPEATS, QUOTE, Grammar, literal
 from hkos_fastpath.inference.engine.transcript import dump
 
 Schema = dict[str, Any] | bool
@@ -23,7 +23,7 @@ Size = Annotated[int, Meta(ge=0)]
 MAX_VISITS = 2000
 MAX_DIGITS = 19
 DECIMALS = 9
-QUOTE, COMMA = literal('"'), literal(", ")
+COMMA, EMPTY = literal(", "), literal("")
 CHARACTER = r'([^"\\\x00-\x1f] | "\\" ["\\/bfnrt])'
 TYPES = ["object", "array", "string", "number", "boolean", "null"]
 DATE = (
@@ -82,7 +82,6 @@ def translate(schema: Schema, grammar: Grammar, what: str) -> str:
 class _Translator:
     def __init__(self, root: Schema, grammar: Grammar) -> None:
         self._root, self._grammar = root, grammar
-        self._named: dict[str, str] = {}
         self._visits = 0
 
     def value(self, schema: Schema, via: frozenset[str] = frozenset()) -> str:
@@ -105,7 +104,7 @@ class _Translator:
                 return self._grammar.rule(literal(dump(constant)))
             case keywords if keywords:
                 return self._plain(convert(keywords, Node))
-        return self._name("anything", {"type": TYPES}, via)
+        return self._grammar.shared(("anything",), lambda: self.value({"type": TYPES}))
 
     def _reference(self, ref: str, rest: dict[str, Any], via: frozenset[str]) -> str:
         if ref in via:
@@ -121,13 +120,7 @@ class _Translator:
             raise Invalid(f"$ref {ref[:80]} names no part of it")
         if rest:
             return self.value(_both(rest, target), via | {ref})
-        return self._name(ref, target, via | {ref})
-
-    def _name(self, key: str, schema: Schema, via: frozenset[str]) -> str:
-        if key not in self._named:
-            self._named[key] = name = self._grammar.declare()
-            self._grammar.define(name, self.value(schema, via))
-        return self._named[key]
+        return self._grammar.shared((self, ref), lambda: self.value(target, via | {ref}))
 
     def _plain(self, node: Node) -> str:
         if node.enum is not None:
@@ -159,9 +152,9 @@ class _Translator:
         listed |= {name: known.get(name, other) for name in node.required}
         if not listed and (node.additional_properties or (node.properties is None and other)):
             key = self.value(_both({"type": "string"}, node.property_names))
-            return _list(f'{key} ": " {self.value(other)}', 0, None)
+            return self._list([], f'{key} ": " {self.value(other)}', 0, None)
         # From the last property back: what may come first, and what may come after a comma.
-        first = later = '""'
+        first = later = EMPTY
         for name, schema in reversed(listed.items()):
             member = f"{literal(dump(name) + ': ')} {self.value(schema)} {later}"
             if name in node.required:
@@ -178,27 +171,28 @@ class _Translator:
         least = max(node.min_items - len(head), 0)
         most = None if node.max_items is None else node.max_items - len(head)
         if node.items is False:
-            item, most = '""', 0
-        else:
-            item = self.value(node.items)
-        if not head:
-            return _list(item, least, most)
-        return f"{f' {COMMA} '.join(head)} {repeat(f'{COMMA} {item}', least, most)}"
+            return self._list(head, EMPTY, least, 0)
+        return self._list(head, self.value(node.items), least, most)
+
+    def _list(self, head: list[str], item: str, least: int, most: int | None) -> str:
+        """All of `head` and then some items, with commas between."""
+        if head or most == 0:
+            rest = self._grammar.repeat(f"{COMMA} {item}", least, most, EMPTY)
+            return f"{f' {COMMA} '.join(head)} {rest}"
+        some = self._list([item], item, max(least - 1, 0), None if most is None else most - 1)
+        return some if least else f"({some})?"
 
     def _string(self, node: Node) -> str:
         least, most = node.min_length, node.max_length
-        if pattern := node.pattern or FORMATS.get(node.format):
-            inside, scans = patterns.translate(pattern, least, most)
-            return self._grammar.rule(f"{QUOTE} {inside} {QUOTE}", scans)
-        if most is None or most > MAX_REPEATS:
+        if most is not None and most > MAX_REPEATS:
             # Counting that far costs too much, and cutting a long text short would be worse.
-            start = repeat(CHARACTER, least, least)
-            return self._grammar.rule(f"{QUOTE} {start} {CHARACTER}* {QUOTE}", least + 1)
-        # One chain of "up to n more characters" serves every limit in the grammar.
-        start, rest = repeat(CHARACTER, least, min(least, most)), QUOTE
-        for _ in range(most - least):
-            rest = self._grammar.rule(f"{QUOTE} | {CHARACTER} {rest}", 1)
-        return self._grammar.rule(f"{QUOTE} {start} {rest}", least)
+            most = None
+        if pattern := node.pattern or FORMATS.get(node.format):
+            return self._grammar.shared(
+                (pattern, least, most),
+                lambda: patterns.translate(pattern, least, most, self._grammar),
+            )
+        return f"{QUOTE} {self._grammar.repeat(CHARACTER, least, most, QUOTE, scans=1)}"
 
     def _number(self, node: Node, places: int) -> str:
         def scaled(bound: float) -> Fraction:
@@ -217,13 +211,6 @@ class _Translator:
         if node.exclusive_maximum is not None:
             high = min(high, math.ceil(scaled(node.exclusive_maximum)) - 1)
         return self._grammar.either(numerals.between(low, high, places))
-
-
-def _list(item: str, least: int, most: int | None) -> str:
-    if most == 0:
-        return repeat(item, least, 0)
-    others = repeat(f"{COMMA} {item}", max(least - 1, 0), None if most is None else most - 1)
-    return f"{item} {others}" if least else f"({item} {others})?"
 
 
 def _keywords(schema: Schema) -> dict[str, Any]:

@@ -8,15 +8,16 @@ from typing import Any
 
 from msgspec import Struct, ValidationError, convert, json
 
-from hkos.abi.chat import Prompt
+from hkos.abi.chat import Function, Prompt
 from hkos.abi.errors import Invalid
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
-TOOLS = f"""You have these tools:
-%s
-
-To use one, reply with only \
-{CALL_OPEN}{{"name": <its name>, "arguments": <a JSON object>}}{CALL_CLOSE}"""
+TOOLS = (
+    "You can use these tools:\n%s\n\n"
+    f'To use a tool, reply with {CALL_OPEN}{{"name": "...", "arguments": {{...}}}}{CALL_CLOSE}. '
+    "Otherwise answer in plain sentences."
+)
+"""Tools and results are put in words: a small model parrots JSON objects, and overlooks tags."""
 
 ROLES = {
     "system": "system",
@@ -40,6 +41,7 @@ class _Function(Struct, frozen=True):
 
 class _Call(Struct, frozen=True):
     function: _Function
+    id: str | None = None
 
 
 class _Message(Struct, frozen=True):
@@ -47,18 +49,24 @@ class _Message(Struct, frozen=True):
     content: str | list[_Part] | None = None
     refusal: str | None = None
     tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
 
 
 def turns(prompt: Prompt) -> list[tuple[str, str]]:
     """Roles and texts. Neighbours differ in role, as many templates demand."""
     try:
-        said = [_turn(message) for message in convert(prompt.messages, list[_Message])]
+        messages = convert(prompt.messages, list[_Message])
     except ValidationError as fault:
         raise Invalid(f"malformed messages: {fault}") from None
+    said: list[tuple[str, str]] = []
+    called: dict[str | None, str] = {}
+    for message in messages:
+        called |= {call.id: call.function.name for call in message.tool_calls or ()}
+        said.append(_turn(message, called.get(message.tool_call_id, "the tool")))
     if prompt.tools:
         # After the system prompt, which agents with different tools can then share.
         at = next((i for i, (role, _) in enumerate(said) if role != "system"), len(said))
-        listed = "\n".join(dump(tool.function) for tool in prompt.tools)
+        listed = "\n".join(_describe(tool.function) for tool in prompt.tools)
         said.insert(at, ("system", TOOLS % listed))
     merged: list[tuple[str, list[str]]] = []
     for role, text in said:
@@ -78,7 +86,11 @@ def dump(value: object) -> str:
     return json.format(json.encode(value), indent=0).decode()
 
 
-def _turn(message: _Message) -> tuple[str, str]:
+def _describe(tool: Function) -> str:
+    return f"- {tool.name}: {tool.description} Arguments: {dump(tool.parameters)}"
+
+
+def _turn(message: _Message, tool: str) -> tuple[str, str]:
     if message.role not in ROLES:
         raise Invalid(f'the embedded engine takes no messages with role "{message.role[:40]}"')
     if isinstance(message.content, list):
@@ -86,7 +98,7 @@ def _turn(message: _Message) -> tuple[str, str]:
     else:
         text = message.content or message.refusal or ""
     if message.role == "tool":
-        text = f"<tool_response>{text}</tool_response>"
+        text = f"Result of {tool}: {text}"
     calls = [_call(call.function) for call in message.tool_calls or ()]
     return ROLES[message.role], "\n".join(filter(None, [text, *calls]))
 

@@ -20,7 +20,7 @@ def test_a_history_becomes_plain_turns() -> None:
         ("system", "Be brief."),
         ("user", "a\nb"),
         ("assistant", '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'),
-        ("user", "<tool_response>done</tool_response>\n\nThanks."),
+        ("user", "Result of f: done\n\nThanks."),
     ]
 
 

@@ -6,7 +6,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from hkos_fastpath.inference.engine import messages, models
 from hkos_fastpath.inference.engine.client import Engine
 from hkos_fastpath.line import Line
 
+WORKER = "hkos_fastpath.inference.engine"
 ORDER = {"order": {"type": "string", "pattern": r"^[A-Z]\d{2}$"}}
 AMOUNT = {"amount": {"type": "number", "exclusiveMinimum": 0, "maximum": 500}}
 TOOLS = [
@@ -54,10 +55,10 @@ class Worker(NamedTuple):
 
 
 @contextmanager
-def running(model: str) -> Iterator[Worker]:
+def running(model: str, start: Sequence[str] = ("-m", WORKER)) -> Iterator[Worker]:
     calling, answering = dial.make_line()
     fd = answering.fileno()
-    command = [sys.executable, "-m", "hkos_fastpath.inference.engine", str(fd), model]
+    command = [sys.executable, *start, str(fd), model]
     with calling, answering, subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[fd]) as p:
         yield Worker(p, calling, Engine(Line(calling)))
 
@@ -170,6 +171,8 @@ def strings(**fields: Any) -> dict[str, Any]:
         ({"type": ["boolean", "null"]}, ["true", "false", "null"]),
         ({"enum": ["a\\\x7f", {"b": [1]}]}, ['"a\\\\\x7f"', '{"b": [1]}']),
         (strings(pattern=r'^(x|")[^ -}]{2}$'), ['"x~~"', '"\\"~~"']),
+        (strings(pattern="(ab)+", minLength=3, maxLength=5), ['"abab"']),
+        (strings(pattern="(a{0,17}){0,17}b", maxLength=2), ['"b"', '"ab"']),
         (strings(maxLength=0), ['""']),
         ({"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}, ["[1, 1]"]),
         ({"type": "array", "prefixItems": [{"const": 1}], "items": False}, ["[1]"]),
@@ -299,6 +302,19 @@ async def test_output_is_clamped_to_the_window_and_a_death_is_unavailable(
         worker.process.kill()
         with pytest.raises(Unavailable, match="stopped during the call"):
             await doomed
+
+
+async def test_a_broken_pipeline_is_replaced(model: str) -> None:
+    faulty = f"""
+import runpy
+from {WORKER} import output
+output.grammar = lambda prompt: prompt.schema and "root ::= ("
+runpy.run_module("{WORKER}", run_name="__main__")
+"""
+    with running(model, ["-c", faulty]) as worker:
+        with pytest.raises(Unavailable, match="loading again"):
+            await worker.ask("Hi", schema={"type": "null"})
+        assert (await worker.ask("Hi", max_tokens=2)).text
 
 
 @pytest.mark.parametrize(
