@@ -5,7 +5,11 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, json
 
 Message = dict[str, Any]
-"""One turn, in the form of OpenAI's Chat Completions."""
+"""One turn, in the form of OpenAI's Chat Completions, with what that form lacks: a tool's turn may
+hold images and say `is_error`, and a model's may have `reasoning_content` and `reasoning_seal`."""
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Stop = Literal["end", "length", "tools", "filtered"]
 
 
 class Function(Struct, frozen=True, omit_defaults=True):
@@ -33,6 +37,11 @@ class Prompt(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     seed: Annotated[int, Meta(ge=0)] | None = None
     stop: list[Annotated[str, Meta(min_length=1)]] = []
+    strict: bool = True
+    """False makes `schema` a guide, for backends that enforce only some schemas."""
+    parallel_tool_calls: bool = True
+    effort: Effort | None = None
+    """How hard a model that can reason should do so."""
 
 
 class ToolCall(Struct, frozen=True):
@@ -47,6 +56,11 @@ class ToolCall(Struct, frozen=True):
         return json.decode(self.arguments or "{}", type=dict[str, Any])
 
 
+class RefusedCall(Struct, frozen=True):
+    call: ToolCall
+    reason: str
+
+
 class Usage(Struct, frozen=True, omit_defaults=True):
     prompt_tokens: int
     completion_tokens: int
@@ -54,22 +68,33 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     """The kernel's estimate of the prompt tokens that this domain had already cached."""
     estimated: bool = False
     """Whether the kernel had to estimate the first two, because the backend gave none."""
+    reasoning_tokens: int = 0
+    """Those of the completion's tokens that went on reasoning, if the backend said."""
 
     @property
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
 
-class Reply(Struct, frozen=True):
+class Reply(Struct, frozen=True, omit_defaults=True):
     text: str
     tool_calls: list[ToolCall]
-    stop: Literal["end", "length", "tools", "filtered"]
+    stop: Stop
     usage: Usage
+    reasoning: str = ""
+    seal: str = ""
+    """The reasoning as its backend signed or encrypted it. Only that API is ever sent it back."""
+    refused: list[RefusedCall] = []
+    """Calls that the model made and the agent may not have. `text` explains each."""
 
     @property
     def message(self) -> Message:
         """This reply as the next turn of a conversation."""
         turn: Message = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            turn["reasoning_content"] = self.reasoning
+        if self.seal:
+            turn["reasoning_seal"] = self.seal
         if self.tool_calls:
             turn["tool_calls"] = [
                 {

@@ -1,6 +1,5 @@
 """What the scheduler needs of a model."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 from msgspec import json
@@ -9,10 +8,14 @@ from hkos.abi.chat import Prompt, Reply
 
 BYTES_PER_TOKEN = 3
 """Prose runs near four and JSON near three, so an estimate errs on the budget's side."""
+MEDIA_TOKENS = 1600
+"""What an image or a file is taken to cost. Its size in bytes says little about that."""
 
-Progress = Callable[[str, int], None]
-"""Told of each piece of output: its text for the agent (empty while the model writes a tool call
-or reasons), and the tokens produced so far. The first call means that the prompt is cached."""
+
+class Progress(Protocol):
+    def __call__(self, text: str, tokens: int, reasoning: str = "") -> None:
+        """Told of each piece of output, and of the tokens produced so far. Both texts are empty
+        while the model writes a tool call. The first call means that the prompt is cached."""
 
 
 class Backend(Protocol):
@@ -31,4 +34,13 @@ def estimate_tokens(size_bytes: int) -> int:
 
 
 def estimate_prompt(prompt: Prompt) -> int:
-    return estimate_tokens(len(json.encode((prompt.tools, prompt.messages, prompt.schema))))
+    images = [
+        part
+        for message in prompt.messages
+        if isinstance(content := message.get("content"), list)
+        for part in content
+        if isinstance(part, dict) and part.get("type") == "image_url"
+    ]
+    size_bytes = len(json.encode((prompt.tools, prompt.messages, prompt.schema)))
+    size_bytes -= sum(len(json.encode(image)) for image in images)
+    return estimate_tokens(size_bytes) + MEDIA_TOKENS * len(images)
