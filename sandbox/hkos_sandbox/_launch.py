@@ -1,0 +1,67 @@
+"""Starting a keeper and reading its answer, in two steps, so that a caller need not block."""
+
+import os
+import socket
+import subprocess
+import sys
+from typing import IO, Any
+
+from msgspec import msgpack
+
+from hkos import wire
+from hkos_sandbox._plan import LANDLOCK_VARIABLE, TIER_VARIABLE, Plan, Probe, Refused
+
+Stream = int | IO[Any] | None
+
+
+def begin(
+    plan: Plan, stdin: Stream, stdout: Stream, stderr: Stream
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """The keeper, and its channel. Read that to its end, and give the bytes to `confirm`."""
+    if not plan.argv:
+        raise Refused("there is no program to run")
+    lowered = os.environ.keys() & {TIER_VARIABLE, LANDLOCK_VARIABLE}
+    ours, theirs = socket.socketpair()
+    # Unlike the parent-death signal, this follows the process and not the calling thread.
+    caller = os.pidfd_open(os.getpid())
+    try:
+        fds = (theirs.fileno(), caller)
+        keeper = subprocess.Popen(
+            [sys.executable, "-P", "-m", "hkos_sandbox._keeper", *map(str, fds)],
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=(*fds, *plan.pass_fds),
+            cwd="/",
+            env={"LANG": "C.UTF-8"} | {name: os.environ[name] for name in lowered},
+        )
+        theirs.close()
+        ours.sendall(msgpack.encode(plan))
+        ours.shutdown(socket.SHUT_WR)
+    except OSError as error:
+        ours.close()
+        raise Refused(f"cannot start the sandbox: {error}") from error
+    finally:
+        theirs.close()
+        os.close(caller)
+    return keeper, ours
+
+
+def reports(answer: bytes) -> list[Probe | str]:
+    return [msgpack.decode(body, type=Probe | str) for body in wire.Frames().feed(answer)]
+
+
+def confirm(answer: bytes) -> Probe:
+    """The tier in which the program now runs. Raises `Refused` if it does not run."""
+    *_, last = "the sandbox died while it was being set up", *reports(answer)
+    if isinstance(last, str):
+        raise Refused(last)
+    return last
+
+
+def read_all(channel: socket.socket) -> bytes:
+    with channel, channel.makefile("rb") as stream:
+        try:
+            return stream.read()
+        except ConnectionResetError:  # the keeper died before it read the plan
+            return b""
