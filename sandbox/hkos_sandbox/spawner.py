@@ -1,0 +1,140 @@
+"""Launches tools for a fast path that may not: `python -m hkos_sandbox.spawner FD`.
+
+    fast path ══ spawner ── keeper ── init ─┊─ zygote ── worker, worker, …
+                                    trusted ┊ confined
+
+FD is the answering end of a dial line, and each call on it follows `hkos.abi.tools`. Standard input
+brings one frame, a `SpawnerSpec`, and is then a lifeline. The spawner stands between each caller
+and its worker, so the clock, the counters and the connection are all out of a tool's reach.
+"""
+
+import asyncio
+import os
+import resource
+import socket
+import sys
+from contextlib import suppress
+
+from msgspec import MsgspecError, msgpack, structs
+
+from hkos import dial, wire
+from hkos.abi.errors import Invalid
+from hkos.abi.tools import Failed, Open, Ready, Returned, Unstartable
+from hkos_sandbox import _linux
+from hkos_sandbox._plan import Refused
+from hkos_sandbox._sandbox import Sandbox
+from hkos_sandbox._worker import Worker
+from hkos_sandbox.profile import SpawnerSpec
+
+_CHUNK_BYTES = 1 << 16
+_WANTED_FDS = 1 << 14  # a call takes six
+
+
+class Spawner:
+    def __init__(self, spec: SpawnerSpec, line: socket.socket) -> None:
+        self._spec, self._line = spec, line
+        self._loop = asyncio.get_running_loop()
+        self._sandboxes: dict[Open, Sandbox] = {}
+        self._calls: set[asyncio.Task[None]] = set()
+        self._lives: set[asyncio.Task[None]] = set()
+
+    async def run(self, lifeline: int) -> None:
+        cut = asyncio.Event()
+        self._loop.add_reader(lifeline, cut.set)  # nothing follows the spec but the end
+        self._loop.add_reader(self._line, self._answer)
+        await cut.wait()
+        self._loop.remove_reader(lifeline)
+        self._loop.remove_reader(self._line)
+        for call in self._calls:
+            call.cancel()
+        for sandbox in self._sandboxes.values():
+            sandbox.stop("the spawner is stopping")
+        await asyncio.gather(*self._lives)
+
+    def _answer(self) -> None:
+        note, connection = dial.answer(self._line)
+        if connection:
+            _hold(self._calls, asyncio.create_task(self._serve(note, connection)))
+        elif not note:
+            self._loop.remove_reader(self._line)
+
+    async def _serve(self, note: bytes, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        with connection, suppress(ConnectionError):
+            try:
+                sandbox, worker = await self._open(msgpack.decode(note, type=Open))
+            except (Refused, OSError, MsgspecError, UnicodeDecodeError) as error:
+                await self._send(connection, Unstartable(str(error)))
+                return
+            try:
+                await self._send(connection, sandbox.ready)
+                await self._send(connection, await self._call(connection, worker))
+            finally:
+                worker.fail("the caller hung up")
+                sandbox.prepare()
+
+    async def _open(self, call: Open) -> tuple[Sandbox, Worker]:
+        sandbox = self._sandboxes.get(call)
+        if sandbox and sandbox.death is None:
+            warm = sandbox.loaded.is_set()
+            try:
+                return sandbox, await sandbox.worker()
+            except Refused:
+                if not warm:
+                    raise
+        # It has died, or never ran. Of the calls that notice together, the first starts another.
+        if self._sandboxes.get(call) is sandbox:
+            self._sandboxes[call] = self._start(call)
+        sandbox = self._sandboxes[call]
+        return sandbox, await sandbox.worker()
+
+    def _start(self, call: Open) -> Sandbox:
+        if call.tool not in self._spec.tools:
+            raise Refused(f"the policy has no tool {call.tool!r} to launch")
+        if call.domain not in self._spec.users:
+            raise Refused(f"the policy has no domain {call.domain!r}")
+        tool = self._spec.tools[call.tool]
+        profile = structs.replace(tool.profile, user=self._spec.users[call.domain])
+        sandbox = Sandbox(structs.replace(tool, profile=profile), unconfined=self._spec.unconfined)
+        _hold(self._lives, sandbox.life)
+        return sandbox
+
+    async def _call(self, connection: socket.socket, worker: Worker) -> Returned | Failed:
+        frames, arguments = wire.Frames(), None
+        while arguments is None:
+            if not (data := await self._loop.sock_recv(connection, _CHUNK_BYTES)):
+                raise ConnectionResetError
+            try:
+                arguments = next(frames.feed(data), None)
+            except Invalid as error:
+                return Failed(str(error), began=False)
+        # The caller has nothing more to say, so whatever comes now is its hanging up.
+        self._loop.add_reader(connection.fileno(), worker.fail, "the caller hung up")
+        try:
+            return await worker.run(arguments)
+        finally:
+            self._loop.remove_reader(connection.fileno())
+
+    async def _send(
+        self, connection: socket.socket, message: Ready | Unstartable | Returned | Failed
+    ) -> None:
+        await self._loop.sock_sendall(connection, wire.frame(msgpack.encode(message)))
+
+
+def _hold(tasks: set[asyncio.Task[None]], task: asyncio.Task[None]) -> None:
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
+
+
+async def main(fd: int) -> None:
+    _linux.prctl(_linux.SET_DUMPABLE, 0)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_WANTED_FDS, hard)), hard))
+    stdin = sys.stdin.buffer
+    if message := stdin.read(int.from_bytes(stdin.read(4))):
+        spec = msgpack.decode(message, type=SpawnerSpec)
+        await Spawner(spec, socket.socket(fileno=fd)).run(stdin.fileno())
+
+
+if __name__ == "__main__":
+    asyncio.run(main(int(sys.argv[1])))
