@@ -47,9 +47,8 @@ def restrict(
         for path in paths:
             # The siblings of a hidden path may come and go.
             with suppress(FileNotFoundError), _linux.opened(path) as fd:
-                allowed = rights if stat.S_ISDIR(os.fstat(fd).st_mode) else rights & _FILE_RIGHTS
-                rule = struct.pack("=Qi", allowed, fd)
-                _linux.call("landlock_add_rule", ruleset, _PATH_BENEATH, rule, 0)
+                folder = stat.S_ISDIR(os.fstat(fd).st_mode)
+                _allow(ruleset, fd, rights if folder else rights & _FILE_RIGHTS)
     _enter(ruleset)
 
 
@@ -57,9 +56,9 @@ def isolate() -> None:
     """Enter a nested domain, from which no parent or sibling can be signalled or inspected."""
     # Each layer refuses moves between folders unless it has a rule that allows them.
     ruleset = _ruleset(_REFER, scoped=True)
-    with _linux.opened(Path("/")) as root:
-        rule = struct.pack("=Qi", _REFER, root)
-        _linux.call("landlock_add_rule", ruleset, _PATH_BENEATH, rule, 0)
+    root = os.open("/", os.O_PATH)
+    _allow(ruleset, root, _REFER)
+    os.close(root)
     _enter(ruleset)
 
 
@@ -73,6 +72,10 @@ def pin(paths: Iterable[Path]) -> None:
 def _ruleset(handled: int, *, scoped: bool) -> int:
     attributes = struct.pack("QQQ", handled, 0, _ABSTRACT_SOCKETS_AND_SIGNALS if scoped else 0)
     return _linux.call("landlock_create_ruleset", attributes, len(attributes), 0)
+
+
+def _allow(ruleset: int, fd: int, rights: int) -> None:
+    _linux.call("landlock_add_rule", ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, fd), 0)
 
 
 def _enter(ruleset: int) -> None:

@@ -91,6 +91,8 @@ class Zygote:
                 if os.getpid() == worker:  # and not a child that the tool forked and let return
                     with os.fdopen(pipes.verdict, "wb") as sink:
                         sink.write(wire.frame(msgpack.encode(verdict)))
+        except OSError as error:
+            os.write(2, explain(error).encode())
         finally:
             os._exit(1)
 

@@ -9,7 +9,6 @@ and its worker, so the clock, the counters and the connection are all out of a t
 """
 
 import asyncio
-import os
 import resource
 import socket
 import sys
