@@ -21,6 +21,11 @@ def parse(text: bytes) -> dict[str, Any]:
     return args
 
 
+def canonical(args: bytes) -> bytes:
+    """One spelling for one meaning, so that the tool gets exactly what was judged."""
+    return json.encode(parse(args), order="sorted")
+
+
 def check_depth(value: object) -> None:
     """Evaluators and encoders recurse, and some do so outside Python's own guard."""
     level: list[Any] = [[value]]

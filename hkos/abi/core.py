@@ -53,6 +53,8 @@ class Start(ToCapabilities[str], frozen=True):
     context_tokens: int | None = None
     time_ns: int | None = None
     priority: int | None = None
+    id: str | None = None
+    """For a conversation whose first records are in the log already."""
 
 
 class End(ToCapabilities[None], frozen=True):
@@ -154,6 +156,22 @@ class Dispatch(Reserve, frozen=True):
     """Use the permit. It works once, and only for the very call that was reserved."""
 
 
+class Release(Reserve, frozen=True):
+    """Charge for a call that the agent will run itself. It is never refunded."""
+
+
+class Pin(ToAdmission[bool], frozen=True):
+    """Whether a tool may be served with this description. The first one seen is trusted."""
+
+    tool: str
+    description: bytes
+
+
+class Accept(ToAdmission[None], frozen=True):
+    tool: str
+    digest: str
+
+
 class Settle(ToAdmission[None], frozen=True):
     call: str
     outcome: Outcome
@@ -198,7 +216,8 @@ class ToAudit(Call[R_co], frozen=True):
 
 class Note(Struct, frozen=True, array_like=True):
     record: Record
-    slot: int
+    slot: int | None
+    """None for a task that the core has not heard of, which gets a key of its own."""
     payloads: Payloads
 
 
@@ -216,10 +235,11 @@ class Append(ToAudit[None], frozen=True):
 
 
 class Seal(ToAudit[tuple[int, Sealed]], frozen=True):
-    """Seal under the key in `slot`, or under a new key."""
+    """Seal under the key in `slot`. With none, under that of `task`, or a new one."""
 
     slot: int | None
     payloads: Payloads
+    task: str = ""
 
 
 class Unseal(ToAudit[bytes], frozen=True):

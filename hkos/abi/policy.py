@@ -1,8 +1,10 @@
 """The policy as the core receives it: parsed, checked, and free of secrets."""
 
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import Struct
+
+T = TypeVar("T")
 
 SCALE = 1_000_000
 """Risk is counted in millionths, so that sums are exact."""
@@ -45,6 +47,18 @@ class ToolRule(Struct, frozen=True, omit_defaults=True):
 class Policy(Struct, frozen=True):
     agents: dict[str, AgentRule] = {}
     tools: dict[str, ToolRule] = {}
+
+
+def covers(pattern: str, resource: str) -> bool:
+    return pattern == resource or (pattern[-1:] == "*" and resource.startswith(pattern[:-1]))
+
+
+def closest(table: dict[str, T], name: str) -> T | None:
+    """The entry for `name` itself, or else for the longest pattern that covers it."""
+    best = (
+        name if name in table else max((p for p in table if covers(p, name)), key=len, default="")
+    )
+    return table.get(best)
 
 
 def show(amount: int, unit: Unit) -> str:

@@ -4,7 +4,7 @@ Stored logs must open in every later release. So add events and optional fields 
 rename one or change its meaning.
 """
 
-from typing import Literal, get_args
+from typing import Literal
 
 from msgspec import Struct
 
@@ -13,8 +13,8 @@ from hkos.abi.tasks import Labels, Task
 
 FORMAT = 1
 
-Outcome = Literal["committed", "not_applied", "in_doubt"]
-OUTCOMES = get_args(Outcome)
+Outcome = Literal["committed", "not_applied", "in_doubt", "released"]
+"""`released` is a call that the agent runs itself: it is charged as it is handed over."""
 
 Sealed = dict[str, list[str]]
 """References to payloads, by their part in the call: `prompt`, `args`, `result`, `value`…"""
@@ -131,6 +131,29 @@ class Inferred(Event, frozen=True):
     completion_tokens: int
     cached_tokens: int = 0
     estimated: bool = False
+    api: str = ""
+    """The form of its payloads, if they were relayed as they came."""
+
+
+class Prompted(Event, frozen=True):
+    """A prompt whose reply is still coming, recorded early because a call in it is released."""
+
+    model: str
+    api: str
+
+
+class Pinned(Event, frozen=True):
+    """A tool of an MCP server is served only while its description has this digest."""
+
+    tool: str
+    digest: str
+
+
+class Suspended(Event, frozen=True):
+    """Its description has changed to this one, which waits for an operator."""
+
+    tool: str
+    digest: str
 
 
 class Invoked(Event, frozen=True):
@@ -146,12 +169,12 @@ class Refused(Event, frozen=True):
     code: str
 
 
-HotEvent = Inferred | Invoked | Read | Refused
+HotEvent = Inferred | Prompted | Invoked | Read | Refused
 """All that the fast path may put in the log. None of these changes the core's state."""
 
 TaskEvent = KeyCreated | KeyRevoked | TaskStarted | TaskEnded | Revoked | Tainted
 LedgerEvent = Wrote | Checkpointed | Restored
-AdmissionEvent = Reserved | Dispatched | Settled | Repeated | Leased
+AdmissionEvent = Reserved | Dispatched | Settled | Repeated | Leased | Pinned | Suspended
 AnyEvent = Booted | Stopped | Attached | TaskEvent | LedgerEvent | AdmissionEvent | HotEvent
 
 

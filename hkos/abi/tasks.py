@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from hkos.abi.errors import Denied, OverBudget, Refusal
-from hkos.abi.policy import Limits, Right, Unit
+from hkos.abi.policy import Limits, Right, Unit, covers
 
 Labels = dict[str, str]
 """Each label, such as `untrusted`, with the call that brought it in."""
@@ -36,10 +36,6 @@ class Task(Struct, frozen=True, omit_defaults=True):
     context_tokens: int | None = None
     deadline_ns: int | None = None
     labels: Labels = {}
-
-
-def covers(pattern: str, resource: str) -> bool:
-    return pattern == resource or (pattern[-1:] == "*" and resource.startswith(pattern[:-1]))
 
 
 class Rights:

@@ -144,7 +144,7 @@ def spawner_spec(
             max_output_bytes=tool.max_output_kb << 10,
         )
         for name, tool in config.tools.items()
-        if path
+        if path and (tool.python or tool.command)
     }
     users = {name: domain.run_as for name, domain in config.domains.items()}
     return profile.SpawnerSpec(tools, users, unconfined)

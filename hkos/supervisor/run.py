@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import resource
 import signal
 import socket
 import time
@@ -89,6 +90,9 @@ class Supervisor:
 def _claim(home: Home) -> int:
     """Returns the lock that the kernel's processes will share."""
     os.umask(0o077)
+    # The usual soft limit of 1,024 descriptors is fewer than 500 streams need.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65_536), most))
     for folder in (home.audit, home.payloads, home.keys, home.witness, home.links):
         folder.mkdir(parents=True, exist_ok=True)
     home.root.chmod(0o700)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from msgspec import ValidationError, convert
+from msgspec import ValidationError, convert, to_builtins
 from msgspec.structs import replace
 
 from hkos_policies.policy import build
 from hkos_policies.problems import ConfigError, at, unknown
-from hkos_policies.schema import Agent, Config, Domain, Kernel, Model, Share, Table, Tool
+from hkos_policies.schema import Agent, Config, Domain, Kernel, Mcp, Model, Share, Table, Tool
 
 T = TypeVar("T", bound=Table)
 
@@ -21,7 +21,9 @@ SECTIONS: dict[str, type[Table]] = {
     "domains": Domain,
     "agents": Agent,
     "tools": Tool,
+    "mcp": Mcp,
 }
+NAMES: dict[type[Table], str] = {Model: r"[\w./:-]+", Tool: r"[\w-]{1,128}|[\w-]{0,127}\*"}
 
 
 def load(path: Path) -> Config:
@@ -53,7 +55,7 @@ def parse(text: str, folder: Path) -> Config:
         sections[section] = {}
         for name, entry in entries.items():
             with at(f"[{section}.{name}]"):
-                if not re.fullmatch(r"[\w./:-]+" if kind is Model else r"[\w-]{1,64}", name, re.A):
+                if not re.fullmatch(NAMES.get(kind, r"[\w-]{1,64}"), name, re.ASCII):
                     raise ConfigError("a name is up to 64 letters, digits, _ and -")
                 sections[section][name] = _settle(_table(entry, kind), folder)
     with at("[kernel]"):
@@ -97,9 +99,19 @@ def _table(entry: object, kind: type[T]) -> T:
 def _settle(entry: Table, folder: Path) -> Table:
     """Check what a type cannot, and anchor paths to the file's own folder."""
     match entry:
-        case Tool():
-            if bool(entry.python) == bool(entry.command):
-                raise ConfigError("give either python or command")
+        case Tool(python=str(), command=[_, *_]):
+            raise ConfigError("give either python or command")
+        case Mcp() if bool(entry.url) == bool(entry.command):
+            raise ConfigError("give either command or url")
+        case Mcp(url=str(url)):
+            _check_url(url)
+            _refuse_idle(entry, "a server with a url", "read", "write", "env", "memory_mb")
+        case Mcp(key_env=str()):
+            raise ConfigError("key_env needs a url")
+        case Tool(python=None, command=[]):
+            sandboxed = "read", "write", "env", "memory_mb", "max_output_kb"
+            _refuse_idle(entry, "a tool with neither python nor command", *sandboxed)
+        case Tool() | Mcp():
             read, write = (
                 [_existing(folder, p) for p in paths] for paths in (entry.read, entry.write)
             )
@@ -111,6 +123,14 @@ def _settle(entry: Table, folder: Path) -> Table:
         case Model(model=str(model)) if model.startswith((".", "/", "~")):
             return replace(entry, model=_existing(folder, model))
     return entry
+
+
+def _refuse_idle(entry: Table, what: str, *keys: str) -> None:
+    for key in keys:
+        if key in to_builtins(entry):
+            raise ConfigError(
+                f"{key}: {what} runs in no sandbox of the kernel's, so this does nothing"
+            )
 
 
 def _check_url(url: str) -> None:

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Collection
 
-from hkos.abi.policy import AgentRule, Limits, Policy, ToolRule, Unit
+from hkos.abi.policy import AgentRule, Limits, Policy, ToolRule, Unit, covers
 from hkos.abi.syscalls import PRIORITIES
-from hkos.abi.tasks import covers
 from hkos_policies import amounts, rules
 from hkos_policies.problems import ConfigError, at, unknown
 from hkos_policies.schema import Agent, Budgeted, Config, Domain, Model, Tool
@@ -14,6 +13,17 @@ from hkos_policies.schema import Agent, Budgeted, Config, Domain, Model, Tool
 def models(config: Config) -> dict[str, Model]:
     """With none configured, the embedded engine is the default."""
     return config.models or {"default": Model()}
+
+
+def server_of(config: Config, tool: str) -> str | None:
+    """The MCP server whose tools are named like this one."""
+    return max((name for name in config.mcp if tool.startswith(f"{name}_")), key=len, default=None)
+
+
+def kernel_runs(config: Config, tool: str) -> bool:
+    """Any other tool is one that the agent runs itself."""
+    own = config.tools.get(tool)
+    return bool(own and (own.python or own.command)) or server_of(config, tool) is not None
 
 
 def build(config: Config) -> Policy:
@@ -25,6 +35,10 @@ def build(config: Config) -> Policy:
     policy = Policy()
     for name, tool in config.tools.items():
         with at(f"[tools.{name}]"):
+            if (tool.python or tool.command) and (name.endswith("*") or server_of(config, name)):
+                raise ConfigError(
+                    "a pattern, or a tool of an MCP server, takes no python or command"
+                )
             policy.tools[name] = _tool(tool)
     for name, agent in config.agents.items():
         with at(f"[agents.{name}]"):
@@ -86,7 +100,7 @@ def _agent(name: str, agent: Agent, config: Config) -> AgentRule:
     return AgentRule(
         domain=agent.domain,
         grants={
-            "call": _names("tool", agent.tools, config.tools),
+            "call": _names("tool", agent.tools, [*config.tools, *(f"{s}_*" for s in config.mcp)]),
             "infer": _names(
                 "model", ["*"] if agent.models is None else agent.models, models(config)
             ),
@@ -106,7 +120,7 @@ def _names(kind: str, patterns: list[str], known: Collection[str]) -> list[str]:
     for pattern in patterns:
         if "*" in pattern[:-1]:
             raise ConfigError(f"{pattern!r}: a * may only end a {kind} name")
-        if not pattern.endswith("*") and pattern not in known:
+        if not pattern.endswith("*") and not any(covers(name, pattern) for name in known):
             raise unknown(kind, pattern, known)
     return patterns
 

@@ -30,7 +30,7 @@ class Kernel(Budgeted, frozen=True):
 
 class Model(Table, frozen=True):
     url: Text | None = None
-    api: Literal["chat"] = "chat"
+    api: Literal["chat", "responses", "messages"] = "chat"
     model: Text | None = None
     key_env: Text | None = None
     timeout_s: Seconds = 300
@@ -53,6 +53,7 @@ class Agent(Budgeted, frozen=True):
     domain: str = "default"
     tools: list[Text] = []
     models: list[Text] | None = None
+    provider_tools: list[Text] = []
     priority: Priority = "normal"
     context_budget: Positive | None = None
     time_budget: float | str | None = None
@@ -74,9 +75,22 @@ class Tool(Table, frozen=True):
     max_output_kb: Annotated[int, Meta(ge=1, le=8192)] = 1024
 
 
+class Mcp(Table, frozen=True):
+    command: list[str] = []
+    url: Text | None = None
+    key_env: Text | None = None
+    trust_annotations: bool = False
+    read: list[Text] = []
+    write: list[Text] = []
+    env: dict[str, str] = {}
+    timeout_s: Seconds = 60
+    memory_mb: Positive = 1024
+
+
 class Config(Table, frozen=True):
     kernel: Kernel = Kernel()
     models: dict[str, Model] = {}
     domains: dict[str, Domain] = {}
     agents: dict[str, Agent] = {}
     tools: dict[str, Tool] = {}
+    mcp: dict[str, Mcp] = {}

@@ -10,14 +10,17 @@ from msgspec import Struct
 
 from hkos.abi import records as ev
 from hkos.abi.core import Grant, Lease
-from hkos.abi.errors import Denied, InDoubt, Invalid, OverBudget, Refusal, Unavailable
-from hkos.abi.policy import Limits, Policy, show
+from hkos.abi.errors import InDoubt, Invalid, OverBudget, Refusal, Unavailable
+from hkos.abi.policy import Limits, Policy, ToolRule, closest, show
 from hkos.abi.tasks import Task
 from hkos_tcb.budgets import Budgets
 from hkos_tcb.invariant import invariant
 from hkos_tcb.pricing import price
 
-NEXT = {"reserved": ("dispatched", "not_applied"), "dispatched": ev.OUTCOMES}
+NEXT = {
+    "reserved": ("dispatched", "not_applied", "released"),
+    "dispatched": ("committed", "not_applied", "in_doubt"),
+}
 
 SPARE_SHARE = 16
 """A lease takes at most this part of what is left beyond its need, since a crash forfeits it."""
@@ -37,11 +40,11 @@ class Admission:
         self.open: dict[str, Effect] = {}
         self.by_key: dict[str, Effect] = {}
         self.leases: dict[str, tuple[ev.Record, ev.Leased]] = {}
+        self.pinned: dict[str, str] = {}
+        self.suspended: dict[str, str] = {}
 
     def price(self, tool: str, args: dict[str, Any]) -> int | Refusal:
-        if tool not in self.policy.tools:
-            return Denied.because(f'no tool is called "{tool}"; see [tools] in the configuration')
-        return price(tool, self.policy.tools[tool], args)
+        return price(tool, closest(self.policy.tools, tool) or ToolRule(irreversible=True), args)
 
     def decide_reserve(
         self, call: str, asked: ev.Reserved, args: dict[str, Any], *, now_ns: int
@@ -70,7 +73,14 @@ class Admission:
         effect = self.open.get(call)
         if effect is None:
             return None
-        return ev.Settled(outcome if effect.state == "dispatched" else "not_applied")
+        if effect.state == "reserved":
+            return ev.Settled("not_applied")
+        return ev.Settled(outcome if outcome in NEXT["dispatched"] else "in_doubt")
+
+    def decide_pin(self, tool: str, digest: str) -> ev.Pinned | ev.Suspended | None:
+        if digest in (self.pinned.get(tool), self.suspended.get(tool)):
+            return None
+        return (ev.Suspended if tool in self.pinned else ev.Pinned)(tool, digest)
 
     def decide_lease(self, call: Lease, limits: Limits, *, now_ns: int) -> tuple[ev.Leased, Grant]:
         """Never refuses: it grants what there is, and says which level is tightest."""
@@ -98,6 +108,11 @@ class Admission:
                 self._settle(self._advance(record.call, outcome), record)
             case ev.Leased() as lease:
                 self._renew(record, lease)
+            case ev.Pinned(tool=tool, digest=digest):
+                self.pinned[tool] = digest
+                self.suspended.pop(tool, None)
+            case ev.Suspended(tool=tool, digest=digest):
+                self.suspended[tool] = digest
             case ev.TaskEnded(tasks=tasks) | ev.KeyRevoked(tasks=tasks):
                 for task in tasks:
                     self.risk.accounts.pop(f"task {task}", None)

@@ -54,16 +54,17 @@ class Audit:
 
     async def notes(self, call: core.Notes) -> None:
         for note in call.notes:
-            if not (isinstance(note.record.event, HotEvent) and 0 <= note.slot < self._vault.slots):
+            slot = self._vault.slot_for(note.record.task) if note.slot is None else note.slot
+            if not (isinstance(note.record.event, HotEvent) and 0 <= slot < self._vault.slots):
                 raise Invalid("the fast path may record hot calls only, under a key that exists")
-            self._place(replace(note.record, sealed=self._seal(note.slot, note.payloads)))
+            self._place(replace(note.record, sealed=self._vault.seal(slot, note.payloads)))
         if len(self._lines) > MAX_BACKLOG or self._vault.backlog_bytes > MAX_BACKLOG_BYTES:
             # The disk is behind. Answering late is what slows the fast path down.
             await self._flushed()
 
     async def seal(self, call: core.Seal) -> tuple[int, Sealed]:
-        slot = self._vault.new_slot() if call.slot is None else call.slot
-        return slot, self._seal(slot, call.payloads)
+        slot = self._vault.slot_for(call.task) if call.slot is None else call.slot
+        return slot, self._vault.seal(slot, call.payloads)
 
     async def unseal(self, call: core.Unseal) -> bytes:
         try:
@@ -76,10 +77,6 @@ class Audit:
         async with self._signing:
             text = json.encode(chain.sign(self._key, *self._durable)) + b"\n"
             await self._on_disk(disk.replace, self._witness, text)
-
-    def _seal(self, slot: int, payloads: core.Payloads) -> Sealed:
-        seal = self._vault.seal
-        return {name: [seal(slot, plain) for plain in parts] for name, parts in payloads.items()}
 
     def _place(self, record: Record) -> None:
         if not self._lines:

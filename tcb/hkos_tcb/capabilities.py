@@ -49,6 +49,8 @@ class Capabilities:
             return key
         if len(self._under.get(f"agent {key.agent}", ())) >= MAX_TASKS_PER_AGENT:
             return Invalid.because(f"an agent may have {MAX_TASKS_PER_AGENT} tasks; close some")
+        if id in self.tasks:
+            return Invalid.because(f"task {id} has started already")
         if call.parent is None:
             return _narrow(
                 _source(key, self.policy.agents[key.agent], slot, now_ns), call, id, now_ns

@@ -16,7 +16,8 @@ from hkos.home import Home
 from hkos.link import respond
 from hkos.router import Router
 
-VERBS = {v.__name__: v for v in (core.CreateKey, core.RevokeKey, core.Revoke, core.End, core.Sign)}
+_VERBS = core.CreateKey, core.RevokeKey, core.Revoke, core.End, core.Accept, core.Sign
+VERBS = {verb.__name__: verb for verb in _VERBS}
 MAX_REQUEST_BYTES = 1 << 20
 
 

@@ -29,7 +29,7 @@ def price(tool: str, rule: ToolRule, args: dict[str, Any]) -> int | Refusal:
         return Denied.because(f"{tool} refused by its rule deny_if; see [tools.{tool}]")
     if rule.irreversible and rule.risk is None:
         return Denied.because(
-            f"{tool} is irreversible and has no price; set risk in [tools.{tool}]"
+            f"{tool} is irreversible and has no price; set risk or effect in [tools.{tool}]"
         )
     if type(risk) not in (int, float) or not 0 <= risk <= MAX_PRICE:
         return Denied.because(f"{tool} is priced at {risk!r:.40}, not a number from 0 to 10^12")

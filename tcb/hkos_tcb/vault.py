@@ -7,76 +7,109 @@ payload. It is also the nonce, so one payload has one sealed form and is stored 
 
 import hmac
 import os
+from collections import ChainMap
+from contextlib import suppress
+from typing import Any
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from hkos.abi.core import Payloads
+from hkos.abi.records import Sealed
 from hkos.home import Home
 from hkos_tcb.chain import Corrupt
 from hkos_tcb.disk import Segments
 
 SLOT_BYTES = 64
-MAX_REMEMBERED = 250_000
+REMEMBERED_KEYS, REMEMBERED_PAYLOADS = 10_000, 100_000
+
+
+class _Key:
+    def __init__(self, material: bytes) -> None:
+        self.cipher, self._digest_key = AESGCM(material[:32]), material[32:]
+
+    def digest(self, plain: bytes) -> bytes:
+        return hmac.digest(self._digest_key, plain, "sha256")[:16]
 
 
 class Vault:
     def __init__(self, home: Home) -> None:
         self.keys, self.payloads = Segments(home.keys, ".keys"), Segments(home.payloads, ".sealed")
-        self._keys = bytearray().join(self.keys.lines())
-        self._end = self.payloads.size
-        self._stored: dict[bytes, str] = {}
+        self._keys_end, self._end = self.keys.size, self.payloads.size
         self._new_keys: list[bytes] = []
         self._new_payloads: list[bytes] = []
+        # Each is a young and an old generation. They turn over only in `take`, so nothing is
+        # forgotten before it is on disk.
+        self._keys = ChainMap[int, _Key]({}, {})
+        self._owners = ChainMap[str, int]({}, {})
+        self._stored = ChainMap[bytes, str]({}, {})
 
     @property
     def slots(self) -> int:
-        return len(self._keys) // SLOT_BYTES
+        return self._keys_end // SLOT_BYTES
 
     @property
     def backlog_bytes(self) -> int:
         return self._end - self.payloads.size
 
-    def new_slot(self) -> int:
-        # This also fills out a slot that a crash left half written, and so never used.
-        self._new_keys.append(os.urandom(SLOT_BYTES - len(self._keys) % SLOT_BYTES))
-        self._keys += self._new_keys[-1]
-        return self.slots - 1
+    def slot_for(self, task: str) -> int:
+        """The slot that `task` was lately given, or a new one."""
+        young, old = self._owners.maps
+        slot = (young.get(task) or old.get(task)) if task else None
+        if slot is None:
+            # A slot that a crash left half written was never used, and is passed over.
+            material = os.urandom(-self._keys_end % SLOT_BYTES + SLOT_BYTES)
+            self._new_keys.append(material)
+            self._keys_end += len(material)
+            self._keys[slot := self.slots - 1] = _Key(material[-SLOT_BYTES:])
+        young[task] = slot
+        return slot
 
-    def digest(self, slot: int, plain: bytes) -> bytes:
-        return hmac.digest(self._key(slot)[32:], plain, "sha256")[:16]
-
-    def seal(self, slot: int, plain: bytes) -> str:
-        """The payload is on disk once what `take` returns has been written."""
-        digest = self.digest(slot, plain)
-        if digest not in self._stored:
-            if len(self._stored) >= MAX_REMEMBERED:
-                self._stored.clear()
-            sealed = AESGCM(self._key(slot)[:32]).encrypt(digest[:12], plain, None)
-            self._stored[digest] = f"{slot}:{self._end}:{len(sealed)}:{digest.hex()}"
-            self._new_payloads.append(sealed)
-            self._end += len(sealed)
-        return self._stored[digest]
+    def seal(self, slot: int, payloads: Payloads) -> Sealed:
+        """They are on disk once what `take` returns has been written."""
+        key, (young, old), sealed = self._key(slot), self._stored.maps, Sealed()
+        for name, parts in payloads.items():
+            references = sealed[name] = []
+            for plain in parts:
+                digest = key.digest(plain)
+                if not (reference := young.get(digest) or old.get(digest)):
+                    self._new_payloads.append(box := key.cipher.encrypt(digest[:12], plain, None))
+                    reference = f"{slot}:{self._end}:{len(box)}:{digest.hex()}"
+                    self._end += len(box)
+                young[digest] = reference
+                references.append(reference)
+        return sealed
 
     def unseal(self, reference: str) -> bytes:
         slot, offset, size, digest = reference.split(":")
-        try:
-            sealed = self.payloads.read(int(offset), int(size))
-            cipher = AESGCM(self._key(int(slot))[:32])
-            plain = cipher.decrypt(bytes.fromhex(digest)[:12], sealed, None)
-            if self.digest(int(slot), plain).hex() == digest:
+        with suppress(InvalidTag, OSError, ValueError):
+            key, box = self._key(int(slot)), self.payloads.read(int(offset), int(size))
+            plain = key.cipher.decrypt(bytes.fromhex(digest)[:12], box, None)
+            if key.digest(plain).hex() == digest:
                 return plain
-        except (InvalidTag, OSError, ValueError):
-            pass
         raise Corrupt(f"payload {reference} is changed or missing")
 
     def take(self) -> list[tuple[Segments, bytes]]:
         """What has yet to be written, in the order that it must be."""
         keys, self._new_keys = b"".join(self._new_keys), []
         payloads, self._new_payloads = b"".join(self._new_payloads), []
+        _turn_over(self._keys, REMEMBERED_KEYS)
+        _turn_over(self._owners, REMEMBERED_KEYS)
+        _turn_over(self._stored, REMEMBERED_PAYLOADS)
         return [(self.keys, keys), (self.payloads, payloads)]
 
-    def _key(self, slot: int) -> bytes:
-        return bytes(self._keys[slot * SLOT_BYTES : (slot + 1) * SLOT_BYTES])
+    def _key(self, slot: int) -> _Key:
+        young, old = self._keys.maps
+        key = (
+            young.get(slot) or old.get(slot) or _Key(self.keys.read(slot * SLOT_BYTES, SLOT_BYTES))
+        )
+        young[slot] = key
+        return key
+
+
+def _turn_over(memory: ChainMap[Any, Any], most: int) -> None:
+    if len(memory.maps[0]) > most:
+        memory.maps = [{}, memory.maps[0]]
 
 
 def slot_of(reference: str) -> int:

@@ -70,6 +70,8 @@ def test_a_file_saved_on_windows_reads_the_same_or_says_why_not(load):
         ('"10m"', '"soon"', "is no duration"),
         ('["."]', '["./nowhere"]', "'./nowhere' does not exist"),
         ('command = ["true"]', 'command = ["true"]\npython = "a:b"', "either python or command"),
+        ('command = ["true"]', "", "read: a tool with neither python nor command runs in no"),
+        ("[tools.refund]", '[tools."refund*"]', "takes no python or command"),
         ('command = ["true"]', 'command = ["true"]\neffect = "read"', "only an irreversible tool"),
         ("args.amount", "amount", "[tools.refund]: risk: unknown name 'amount'"),
         ("agents.refunds", "agents.shared", "kept for"),

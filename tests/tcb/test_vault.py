@@ -14,6 +14,10 @@ def home(tmp_path):
     return home
 
 
+def seal(vault, slot, plain):
+    return vault.seal(slot, {"part": [plain]})["part"][0]
+
+
 def flush(vault):
     for stream, data in vault.take():
         stream.append(data)
@@ -21,8 +25,8 @@ def flush(vault):
 
 def test_a_payload_is_stored_once_under_one_key_and_unlinkably_under_two(home):
     vault = Vault(home)
-    one, two = vault.new_slot(), vault.new_slot()
-    references = [vault.seal(slot, b"hello") for slot in (one, one, two)]
+    one, two = vault.slot_for(""), vault.slot_for("")
+    references = [seal(vault, slot, b"hello") for slot in (one, one, two)]
     flush(vault)
     assert references[0] == references[1]
     assert references[0].split(":")[3] != references[2].split(":")[3]
@@ -32,7 +36,7 @@ def test_a_payload_is_stored_once_under_one_key_and_unlinkably_under_two(home):
 
 def test_destroying_a_key_destroys_its_payloads_and_no_others(home):
     vault = Vault(home)
-    lost, kept = (vault.seal(vault.new_slot(), b"hello") for _ in range(2))
+    lost, kept = (seal(vault, vault.slot_for(""), b"hello") for _ in range(2))
     flush(vault)
     (keys,) = home.keys.iterdir()
     keys.write_bytes(bytes(64) + keys.read_bytes()[64:])
@@ -46,9 +50,23 @@ def test_payloads_and_keys_carry_on_past_torn_writes_and_segment_ends(home, monk
     references = {}
     for n in range(10):
         vault = Vault(home)
-        references[vault.seal(vault.new_slot(), b"%d" % n * 40)] = b"%d" % n * 40
+        references[seal(vault, vault.slot_for(""), b"%d" % n * 40)] = b"%d" % n * 40
         flush(vault)
         vault.keys.append(b"torn")
         vault.payloads.append(b"torn")
     assert len(list(home.payloads.iterdir())) > 3
     assert {reference: Vault(home).unseal(reference) for reference in references} == references
+
+
+def test_what_is_forgotten_is_read_back_from_disk(home, monkeypatch):
+    monkeypatch.setattr("hkos_tcb.vault.REMEMBERED_KEYS", 1)
+    vault = Vault(home)
+    vault.slot_for("")
+    first = vault.slot_for("task")
+    assert vault.slot_for("task") == first
+    for _ in range(6):
+        vault.slot_for(f"other {vault.slots}")
+        flush(vault)
+    reference = seal(vault, first, b"late")
+    flush(vault)
+    assert Vault(home).unseal(reference) == b"late"

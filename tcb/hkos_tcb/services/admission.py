@@ -21,11 +21,12 @@ class Service:
         self._call, self._journal, self._state = router.call, journal, Admission()
         self._digest_key = digest_key
         journal.machines.append(self._state.apply)
-        router.serve({core.Judge: self.judge, core.Reserve: self.reserve}, to=["tools"])
+        router.serve({core.Judge: self.judge, core.Release: self.release}, to=["gate", "tools"])
+        router.serve({core.Reserve: self.reserve, core.Pin: self.pin}, to=["tools"])
         router.serve({core.Dispatch: self.dispatch, core.Settle: self.settle}, to=["tools"])
         router.serve({core.Abandon: self.abandon}, to=["tools"])
         router.serve({core.Lease: self.lease, core.Forfeit: self.forfeit}, to=["gate"])
-        router.serve({core.Follow: self.follow}, to=["capabilities"])
+        router.serve({core.Follow: self.follow, core.Accept: self.accept}, to=["capabilities"])
 
     async def judge(self, call: core.Judge) -> None:
         task = await self._call(core.Check(call.task, ("call", call.tool)))
@@ -46,6 +47,24 @@ class Service:
             ev.record(event, call.call, task, sealed, now), durable=bool(first)
         )
         return await self._call(core.Unseal(first.result)) if first else None
+
+    async def release(self, call: core.Release) -> None:
+        await self.reserve(call)
+        reserved = self._state.open[call.call].record
+        event = ev.Settled("released")
+        await self._journal.commit(replace(reserved, at_ns=time.time_ns(), event=event, sealed={}))
+
+    async def pin(self, call: core.Pin) -> bool:
+        _, sealed = await self._journal.seal(core.HOST_SLOT, description=call.description)
+        digest = self._digest(call.description)
+        if event := self._state.decide_pin(call.tool, digest):
+            await self._journal.record(event, sealed=sealed)
+        return self._state.pinned[call.tool] == digest
+
+    async def accept(self, call: core.Accept) -> None:
+        if self._state.suspended.get(call.tool) != call.digest:
+            raise Invalid(f"{call.tool} is not suspended with that description; see hkos tools")
+        await self._journal.record(ev.Pinned(call.tool, call.digest))
 
     async def dispatch(self, call: core.Dispatch) -> None:
         task = await self._authorised(call)

@@ -46,8 +46,9 @@ class Service:
 
     async def start(self, call: core.Start) -> str:
         parent = None if call.parent is None else self._live(call.parent)
-        slot, sealed = await self._journal.seal(parent.slot if parent else None, goal=call.goal)
-        id = f"t-{secrets.token_hex(6)}"
+        id = call.id or f"t-{secrets.token_hex(6)}"
+        seal = core.Seal(parent.slot if parent else None, {"goal": [call.goal]}, id)
+        slot, sealed = await self._router.call(seal)
         event = self._state.decide_start(call, id, slot, now_ns=time.time_ns())
         if isinstance(event, Refusal):
             await self._journal.refuse(event, ("start", ""), call.call, parent)
