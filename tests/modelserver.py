@@ -1,4 +1,4 @@
-"""A scriptable Chat Completions server on loopback, for faults and load.
+"""A scriptable model server on loopback, for faults and load.
 
     with ModelServer() as server:
         server.answer = lambda body: Answer(calls=[ToolCall("1", "refund", '{"amount": 5}')])
@@ -10,16 +10,23 @@ import json
 import re
 import select
 import socket
+import ssl
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 
-from hkos.abi.chat import ToolCall
+from hkos.abi.chat import Reply, ToolCall, Usage
+from hkos_fastpath.apis import APIS
 
 Json = dict[str, Any]
+
+PATHS = [
+    f"/v1/{name}"
+    for name in ("chat/completions", "responses", "messages", "embeddings", "messages/count_tokens")
+]
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ class ModelServer:
     def __init__(self) -> None:
         self.answer: Callable[[Json], Answer] = lambda body: Answer()
         self.requests: list[Json] = []
+        self.paths: list[str] = []
         self.headers: list[dict[str, str]] = []
         self.connections: list[socket.socket] = []
         self.abandoned = threading.Event()
@@ -52,6 +60,10 @@ class ModelServer:
         self._server = _Server(self)
         self._thread = threading.Thread(target=self._server.serve_forever, args=(0.01,))
         self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
+
+    def use_tls(self, context: ssl.SSLContext) -> None:
+        self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
+        self.url = self.url.replace("http:", "https:")
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -95,9 +107,12 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         script.headers.append({name.lower(): value for name, value in self.headers.items()})
         script.requests.append(body)
-        known = self.path == "/v1/chat/completions"
+        script.paths.append(self.path)
+        answer = script.answer(body) if self.path in PATHS else Answer("no such path", status=404)
+        if self.path in PATHS[1:] and answer.status == 200 and answer.raw is None:
+            answer = replace(answer, raw=_in_another_api(self.path, body, answer))
         try:
-            self._send(body, script.answer(body) if known else Answer("no such path", status=404))
+            self._send(body, answer)
         except ConnectionError:
             script.abandoned.set()
             raise
@@ -176,6 +191,26 @@ def _whole(body: Json, answer: Answer) -> bytes:
         ]
     choice = {"index": 0, "message": message, "finish_reason": finish}
     return _envelope(body, "chat.completion", choices=[choice], usage=usage)
+
+
+def _in_another_api(path: str, body: Json, answer: Answer) -> list[bytes]:
+    """Written by the kernel's own codecs, which other tests hold to the official SDKs."""
+    read, written = answer.usage if isinstance(answer.usage, tuple) else (7, 3)
+    if path.endswith("count_tokens"):
+        return [json.dumps({"input_tokens": read}).encode()]
+    if path.endswith("embeddings"):
+        data = [{"object": "embedding", "index": 0, "embedding": "AACAPwAAAEA="}]  # 1.0, 2.0
+        usage = {"prompt_tokens": read, "total_tokens": read}
+        return [json.dumps({"object": "list", "model": "m", "data": data, "usage": usage}).encode()]
+    api, stop = APIS[path.removeprefix("/v1/")], "tools" if answer.calls else "end"
+    writer = api.writer(api.parse(json.dumps(body).encode()))
+    reply = Reply(answer.text, list(answer.calls), stop, Usage(read, written))
+    if not body.get("stream"):
+        return [writer.whole(reply)]
+    return [
+        *(writer.piece(word, "") for word in re.findall(r"\s*\S+", answer.text)),
+        writer.end(reply),
+    ]
 
 
 def _envelope(body: Json, kind: str, **fields: Any) -> bytes:

@@ -1,7 +1,12 @@
 """What the fast path's services ask of one another."""
 
+from msgspec import Struct
+
 from hkos.abi.chat import Prompt, Reply, ToolSpec
 from hkos.abi.core import Call, Load, R_co, Rewind, Value, Write
+
+RATE_LIMITED = "rate limited"
+"""The `id` of an `Unavailable` that a model server caused by answering 429."""
 
 
 class Count(Call[int], frozen=True):
@@ -30,6 +35,43 @@ class Progress(Call[None], frozen=True):
     call: str
     text: str
     tokens: int
+    reasoning: str = ""
+
+
+class Answer(Struct, frozen=True):
+    status: int
+    headers: dict[str, str]
+    """Those of the backend's that a client acts on."""
+    body: bytes | None
+    """None if it came as `Events`."""
+
+
+class Pass(Call[Answer], frozen=True):
+    """Send a body to a model server as it is, in its turn."""
+
+    service = "inference"
+    cancellable = True
+    call: str
+    domain: str
+    priority: int
+    model: str
+    path: str
+    headers: dict[str, str]
+    body: bytes
+    text: bytes = b""
+    """What the server may have cached a beginning of."""
+    stream: bool = False
+    limit_is_ours: bool = False
+    """Whether the kernel put the token limit in the body, and so may respell it."""
+
+
+class Events(Call[None], frozen=True):
+    """More of a relayed stream. Answering late is what slows the backend down."""
+
+    service = "gate"
+    cancellable = True
+    call: str
+    events: list[bytes]
 
 
 class ToContext(Call[R_co], frozen=True):

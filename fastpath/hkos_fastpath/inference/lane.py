@@ -26,14 +26,16 @@ class Lane:
         self._jobs = Counter[str]()
         self._timer: asyncio.TimerHandle | None = None
 
-    def enter(self, domain: str, priority: int, text: bytes) -> tuple[Job, asyncio.Future[None]]:
+    def enter(
+        self, domain: str, priority: int, text: bytes, *, streamed: bool = True
+    ) -> tuple[Job, asyncio.Future[None]]:
         """Queue a job. The future is its turn. Whatever happens next, call `leave`."""
         if self._jobs[domain] >= MAX_JOBS_PER_DOMAIN:
             raise Unavailable(
                 f'domain "{domain}" has {MAX_JOBS_PER_DOMAIN} requests waiting; retry'
             )
         blocks = self._prefixes.blocks(domain, text) if self._caches else []
-        job = Job(domain, priority, time.monotonic_ns(), len(text), blocks)
+        job = Job(domain, priority, time.monotonic_ns(), len(text), blocks, streamed)
         turn = self._turns[job] = asyncio.get_running_loop().create_future()
         self._jobs[domain] += 1
         self._scheduler.submit(job)

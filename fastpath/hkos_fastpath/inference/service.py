@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hkos.abi.chat import Reply
 from hkos.abi.errors import Unavailable
 from hkos.router import Router
-from hkos_fastpath.calls import Count, Generate, Progress
+from hkos_fastpath.calls import Answer, Count, Events, Generate, Pass, Progress
 from hkos_fastpath.inference.backend import Backend
 from hkos_fastpath.inference.engine.client import Engine
 from hkos_fastpath.inference.engine.models import HOW_TO_INSTALL
@@ -28,11 +28,11 @@ class Inference:
             if model.url:
                 key = settings.secrets.get(name)
                 self._backends[name] = Upstream(
-                    model.url, model.model or name, key, model.timeout_s
+                    model.url, model.model or name, key, model.timeout_s, model.api
                 )
             elif line := settings.descriptors.get(f"engine {name}"):
                 self._backends[name] = Engine(Line(socket.socket(fileno=line)))
-        router.serve({Count: self.count, Generate: self.generate}, to=["gate"])
+        router.serve({Count: self.count, Generate: self.generate, Pass: self.relay}, to=["gate"])
 
     async def count(self, call: Count) -> int:
         return await self._backend(call.model, call.model).count(call.prompt)
@@ -46,12 +46,12 @@ class Inference:
         job, turn = lane.enter(call.domain, call.priority, text)
         leading = True
 
-        def progress(piece: str, tokens: int) -> None:
+        def progress(text: str, tokens: int, reasoning: str = "") -> None:
             nonlocal leading
             if leading:
                 leading = False
                 lane.first_token(job)
-            self._report(Progress(call.call, piece, max(1, tokens)))
+            self._report(Progress(call.call, text, max(1, tokens), reasoning))
 
         try:
             await turn
@@ -62,6 +62,40 @@ class Inference:
         # The backend's own count could include what another domain cached, and so give that away.
         cached = reply.usage.prompt_tokens * (job.size_bytes - job.cold_bytes) // job.size_bytes
         return replace(reply, usage=replace(reply.usage, cached_tokens=cached))
+
+    async def relay(self, call: Pass) -> Answer:
+        server, lane = self._backends[call.model], self._lanes[call.model]
+        assert isinstance(server, Upstream), "the engine speaks no API to relay"
+        job, turn = lane.enter(call.domain, call.priority, call.text, streamed=call.stream)
+        try:
+            await turn
+            self._report(Progress(call.call, "", 0))
+            response = await server.send(
+                call.path, call.headers, call.body, limit_is_ours=call.limit_is_ours
+            )
+            if isinstance(response, Answer):
+                return response
+            try:
+                if not response.is_stream:
+                    body = await response.read()
+                    lane.first_token(job)
+                    return Answer(200, {}, body)
+                leading = True
+                async for events in response.events():
+                    if leading and any(map(server.api.is_output, events)):
+                        leading = False
+                        lane.first_token(job)
+                    safe = [
+                        server.redact(data) if b'"error"' in data else data
+                        for data in events
+                        if data
+                    ]
+                    await self._router.call(Events(call.call, safe))
+                return Answer(200, {}, None)
+            finally:
+                response.close()
+        finally:
+            lane.leave(job)
 
     def _backend(self, model: str, asked_for: str) -> Backend:
         backend = self._backends.get(model)

@@ -8,7 +8,8 @@ import pytest
 
 from hkos.abi.chat import Function, Prompt, Reply, ToolCall, ToolSpec, Usage
 from hkos.abi.errors import Invalid, KernelError, Unavailable
-from hkos_fastpath.inference import http
+from hkos_fastpath.inference.http import client, response
+from hkos_fastpath.inference.http.events import Events
 from hkos_fastpath.inference.upstream import MAX_MESSAGE_CHARS, Upstream
 from tests.modelserver import Answer, ModelServer
 
@@ -16,13 +17,17 @@ KEY = "sk-made-up-for-this-test"
 HELLO = [{"role": "user", "content": "hello"}]
 
 
-@pytest.fixture
-def server() -> Iterator[ModelServer]:
+@pytest.fixture(params=["plain", "remote"])
+def server(
+    request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch
+) -> Iterator[ModelServer]:
+    """Each test runs on both transports."""
+    monkeypatch.setattr(client, "_proxied", lambda host: request.param == "remote")
     with ModelServer() as server:
         yield server
 
 
-def ignore(text: str, tokens: int) -> None:
+def ignore(text: str, tokens: int, reasoning: str = "") -> None:
     """Progress that no one watches."""
 
 
@@ -45,7 +50,7 @@ async def test_text_streams_and_unseen_output_still_counts_as_progress(server: M
     server.answer = lambda body: Answer(raw=raw)
     heard: list[tuple[str, int]] = []
     upstream = Upstream(server.url, "m", None, 30)
-    reply = await upstream.generate(Prompt(HELLO), lambda *piece: heard.append(piece))
+    reply = await upstream.generate(Prompt(HELLO), lambda *piece: heard.append(piece[:2]))
     assert (reply.text, reply.stop, heard) == ("é", "end", [("", 2), ("é", 2)])
     assert "authorization" not in server.headers[0]
 
@@ -185,7 +190,7 @@ async def test_a_redirect_is_not_followed(server: ModelServer) -> None:
 async def test_a_reply_is_bounded(
     server: ModelServer, monkeypatch: pytest.MonkeyPatch, plain: bool
 ) -> None:
-    monkeypatch.setattr(http, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(response, "MAX_BODY_BYTES", 1000)
     with pytest.raises(Unavailable, match="past 1000 bytes"):
         await ask(server, Answer("word " * 1000, plain=plain))
 
@@ -221,6 +226,6 @@ def test_events_survive_any_split(end: str) -> None:
     lines = ["\ufeffdata: é", "", ": ping", "", "event: x", "data:a", "data:  b", "", "data: torn"]
     stream = end.join(lines).encode()
     for size in range(1, len(stream) + 1):
-        events = http.Events()
+        events = Events()
         chunks = [stream[at : at + size] for at in range(0, len(stream), size)]
         assert [e for chunk in chunks for e in events.feed(chunk)] == ["é".encode(), b"a\n b"]

@@ -1,0 +1,44 @@
+"""Picks the transport for a server, and tries again only what was never sent."""
+
+import asyncio
+from urllib.parse import urlsplit
+from urllib.request import getproxies_environment, proxy_bypass
+
+from hkos.abi.errors import Unavailable
+from hkos_fastpath.inference.http.plain import PlainPool
+from hkos_fastpath.inference.http.response import NotSent, Response
+
+RETRY_AFTER_S = (0.05, 0.25)
+
+
+class Client:
+    """Kept-alive connections to one server. `timeout_s` bounds each silence, not the whole call."""
+
+    def __init__(self, url: str, timeout_s: float) -> None:
+        base, _, query = url.partition("?")
+        base, self._query = base.rstrip("/"), query and f"?{query}"
+        if urlsplit(base).scheme == "http" and not _proxied(urlsplit(base).hostname or ""):
+            self._post = PlainPool(base, timeout_s).post
+        else:
+            from hkos_fastpath.inference.http.remote import RemotePool
+
+            self._post = RemotePool(base, timeout_s).post
+
+    async def post(self, path: str, headers: dict[str, str], body: bytes) -> Response:
+        for pause_s in (*RETRY_AFTER_S, None):
+            try:
+                return await self._post(path + self._query, headers, body)
+            except NotSent as fault:
+                if pause_s is None:
+                    raise Unavailable(str(fault)) from None
+            await asyncio.sleep(pause_s)
+        raise AssertionError
+
+
+def _proxied(host: str) -> bool:
+    local = host in ("localhost", "::1") or host.startswith("127.")
+    return (
+        not local
+        and bool({"http", "all"} & getproxies_environment().keys())
+        and not proxy_bypass(host)
+    )
