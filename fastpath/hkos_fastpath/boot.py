@@ -53,11 +53,11 @@ async def start(boot: Boot, router: Router) -> AsyncIterator[Callable[[], Awaita
         Inference(router, settings)
     if "gate" in here:
         from hkos_fastpath.gate.gate import Gate
-        from hkos_fastpath.gate.http_door import HttpDoor
+        from hkos_fastpath.gate.http.door import HttpDoor
         from hkos_fastpath.gate.socket_door import SocketDoor
 
         gate = Gate(router, settings.config, boot.policy, background)
-        door, http = SocketDoor(gate), HttpDoor(gate)
+        door, http = SocketDoor(gate), HttpDoor(gate, settings.config, background)
 
     async def serving() -> None:
         # Once calls are restricted, this process can no longer connect to its neighbours.
@@ -71,7 +71,7 @@ async def start(boot: Boot, router: Router) -> AsyncIterator[Callable[[], Awaita
             await gate.attachment.ready.wait()
 
     yield serving
-    if "gate" in here and (going := door.close()) and router.reaches(*CORE):
+    if "gate" in here and (going := door.close() + http.close()) and router.reaches(*CORE):
         await asyncio.wait(going, timeout=DRAIN_S)
     if router.reaches(*CORE):
         await background.finish(DRAIN_S)

@@ -33,12 +33,16 @@ def test_the_reference_lists_every_syscall_event_and_key():
 async def test_the_sdk_examples_run_on_the_example_configuration(boot, model):
     kernel = boot("")
     kernel.down()
-    kernel.configure(blocks("configuration.md", "toml")[0].replace("http://127.0.0.1:8000/v1", model.url))
+    kernel.configure(
+        blocks("configuration.md", "toml")[0].replace("http://127.0.0.1:8000/v1", model.url)
+    )
     scope = {"key": kernel.up().key("refunds"), "hkos": hkos}
     plan = '{"steps": [{"goal": "look", "tools": ["lookup"]}]}'
     model.answer = lambda body: Answer(plan if "response_format" in body else "ok")
     for example in blocks("syscalls.md", "python"):
-        if running := eval(compile(example, "syscalls.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), scope):
+        if running := eval(
+            compile(example, "syscalls.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), scope
+        ):
             await running
     assert len(kernel.paid()) == 1
     assert len(kernel.records("TaskStarted")) == 4

@@ -34,7 +34,9 @@ def test_the_demo_pays_within_budget_refuses_the_rest_and_verifies(tmp_path):
 async def test_agents_stream_plan_and_stay_within_exact_budgets(tmp_path, monkeypatch):
     (tmp_path / "shop.py").write_text(SHOP)
     (tmp_path / "ledger").mkdir()
-    kernel = Kernel(tmp_path, f'[models.default]\nmodel = "{MODEL}"\n[agents.a]\ntools = ["lookup"]{TOOLS}')
+    kernel = Kernel(
+        tmp_path, f'[models.default]\nmodel = "{MODEL}"\n[agents.a]\ntools = ["lookup"]{TOOLS}'
+    )
     monkeypatch.setenv("HKOS_HOME", str(kernel.home))
     with kernel:
         async with hkos.aconnect(kernel.key("a")) as task:

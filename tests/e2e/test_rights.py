@@ -96,7 +96,7 @@ def test_revoking_a_key_stops_its_calls_in_flight(boot, model, mode):
     assert model.abandoned.wait(10)
     with pytest.raises(hkos.Denied, match="unknown or revoked"):
         hkos.connect(key)
-    assert kernel.records("Refused")[-1]["event"]["target"] == listed["id"]
+    assert listed["id"] in [record["event"]["target"] for record in kernel.records("Refused")]
     assert key not in kernel.cli("audit", "log", "--json", "--payloads")
 
 

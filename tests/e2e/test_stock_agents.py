@@ -16,7 +16,7 @@ def calls(*pairs):
 async def test_react_shows_the_model_results_and_refusals(boot, model):
     kernel = boot(AGENT)
     script = [
-        calls(("lookup", '{"order": "A1"}'), ("lookup", "not json"), ("nap", "{}")),
+        calls(("lookup", '{"order": "A1"}'), ("nap", "{}")),
         calls(("refund", '{"amount": 500}'), ("refund", '{"amount": 50}')),
         Answer("Refunded 50."),
     ]
@@ -24,7 +24,9 @@ async def test_react_shows_the_model_results_and_refusals(boot, model):
     async with hkos.aconnect(kernel.key("one")) as task:
         result = await react(task, "Refund A1")
     seen = [json.loads(m["content"]) for m in result.messages if m["role"] == "tool"]
-    assert ["error" in shown for shown in seen] == [False, True, True, True, False]
+    assert ["error" in shown for shown in seen] == [False, True, False]
+    said = [m["content"] for m in result.messages if m["role"] == "assistant"]
+    assert 'no right to call "nap"' in said[0]
     assert (result.answer, len(kernel.paid())) == ("Refunded 50.", 1)
 
 

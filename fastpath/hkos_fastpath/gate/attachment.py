@@ -21,7 +21,8 @@ class Attachment:
 
     async def wait(self) -> None:
         try:
-            await asyncio.wait_for(self.ready.wait(), PATIENCE_S)
+            async with asyncio.timeout(PATIENCE_S):
+                await self.ready.wait()
         except TimeoutError:
             raise Unavailable("the kernel's core is away; see hkos status, and retry") from None
 

@@ -1,109 +1,73 @@
-"""One inference call: hold it to the context and token budgets, run it, and record it."""
-
-import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, field
+"""A model call in the internal form: the SDK's, and any that an HTTP door had to translate."""
 
 from msgspec import json
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from hkos.abi.arguments import check_depth
 from hkos.abi.chat import Prompt, Reply, Usage
-from hkos.abi.errors import Invalid, KernelError, OverBudget
+from hkos.abi.errors import Invalid, KernelError
 from hkos.abi.records import Inferred
-from hkos.abi.tasks import Task
+from hkos.abi.syscalls import LlmInfer
 from hkos.router import Router
-from hkos_fastpath.calls import Count, Generate, Progress
-from hkos_fastpath.gate.attachment import Attachment
-from hkos_fastpath.gate.notes import Notes
-from hkos_policies.problems import unknown
-from hkos_policies.schema import Model
+from hkos_fastpath.apis.verdicts import judged
+from hkos_fastpath.calls import Count, Generate
+from hkos_fastpath.gate.entered import Entered, ignore
+from hkos_fastpath.gate.judging import Judging
+from hkos_fastpath.gate.metering import Metering
+from hkos_fastpath.gate.table import Table
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
-Emit = Callable[[str], None]
-
-
-@dataclass(slots=True)
-class _Flight:
-    emit: Emit | None
-    dispatched: bool = False
-    tokens: int = 0
-    text: list[str] = field(default_factory=list)
-
 
 class Inferring:
-    def __init__(
-        self, router: Router, attachment: Attachment, notes: Notes, models: dict[str, Model]
-    ) -> None:
-        self._router, self._attachment, self._notes, self._models = (
-            router,
-            attachment,
-            notes,
-            models,
+    def __init__(self, router: Router, table: Table, metering: Metering, judging: Judging) -> None:
+        self._call, self._table, self._metering, self._judging = (
+            router.call,
+            table,
+            metering,
+            judging,
         )
-        self._flights: dict[str, _Flight] = {}
-        self._noted = asyncio.get_running_loop().create_future()
-        self._noted.set_result(None)
-        router.serve({Progress: self._progress}, to=["inference"])
 
-    def resolve(self, asked_for: str) -> str:
-        if asked_for in self._models:
-            return asked_for
-        if "default" not in self._models:
-            raise Invalid(str(unknown("model", asked_for, self._models)))
-        return "default"
+    async def llm_infer(self, entered: Entered, call: LlmInfer) -> Reply:
+        if not call.stream:
+            entered.emit = ignore
+        with self._table.while_alive(entered.task):
+            reply = await self._generate(entered, call.model, call.prompt)
+        return await judged(reply, self._judging.judge(entered)) if reply.tool_calls else reply
 
-    async def infer(
-        self, call: str, task: Task, asked_for: str, prompt: Prompt, emit: Emit | None
-    ) -> Reply:
-        model, payloads = self.resolve(asked_for), _payloads(prompt)
-        size = await self._router.call(Count(model, prompt))
-        if task.context_tokens is not None and size > task.context_tokens:
-            raise OverBudget(
-                f"a prompt of {size} tokens is past this task's context budget of"
-                f" {task.context_tokens}; shorten it"
-            )
-        leases = self._attachment.leases
-        most = prompt.max_tokens or self._models[model].max_output_tokens
-        least = prompt.max_tokens or 1
-        lease, reserved = await leases.reserve(task, least=size + least, most=size + most)
-        limited = any(limit.amount is not None for limit in task.limits["tokens"].values())
-        if limited or not self._models[model].url:
-            prompt = replace(prompt, max_tokens=reserved - size)
-        flight = self._flights[call] = _Flight(emit)
+    async def count(self, entered: Entered, prompt: Prompt) -> int:
+        return await self._call(Count(entered.resource, prompt))
+
+    async def _generate(self, entered: Entered, asked_for: str, prompt: Prompt) -> Reply:
+        task, model, payloads = entered.task, entered.resource, _payloads(prompt)
+        size = await self.count(entered, prompt)
+        flight = await self._metering.reserve(entered, size, prompt.max_tokens)
+        prompt = replace(prompt, max_tokens=prompt.max_tokens or flight.max_tokens)
         reply: Reply | None = None
         try:
-            reply = await self._router.call(
-                Generate(call, task.domain, task.priority, model, asked_for, prompt)
+            reply = await self._call(
+                Generate(entered.id, task.domain, task.priority, model, asked_for, prompt)
             )
+            return reply
         except KernelError:
             # A backend that fails before its first token has done no work.
             flight.dispatched = flight.tokens > 0
             raise
         finally:
-            del self._flights[call]
-            usage = reply.usage if reply else Usage(size, flight.tokens, estimated=True)
-            worked = reply is not None or flight.dispatched
-            leases.settle(lease, reserved=reserved, used=usage.total_tokens if worked else 0)
-            if worked:
-                said = (
-                    reply.message
-                    if reply
-                    else {"role": "assistant", "content": "".join(flight.text)}
-                )
-                event = Inferred(model, reply.stop if reply else "cut", *astuple(usage))
-                self._notes.add(event, call, task, **payloads, reply=[json.encode(said)])
-        return reply
-
-    def _progress(self, progress: Progress) -> asyncio.Future[None]:
-        # Not a coroutine, since its sender does not wait.
-        if flight := self._flights.get(progress.call):
-            flight.dispatched, flight.tokens = True, progress.tokens
-            flight.text.append(progress.text)
-            if flight.emit and progress.text:
-                flight.emit(progress.text)
-        return self._noted
+            so_far = Reply(
+                "".join(flight.text), [], "end", Usage(size, flight.tokens, estimated=True)
+            )
+            used = (reply or so_far).usage
+            work = Inferred(
+                model,
+                reply.stop if reply else "cut",
+                used.prompt_tokens,
+                used.completion_tokens,
+                used.cached_tokens,
+                used.estimated,
+            )
+            payloads["reply"] = [json.encode((reply or so_far).message)]
+            self._metering.settle(flight, work if reply or flight.dispatched else None, payloads)
 
 
 def _payloads(prompt: Prompt) -> dict[str, list[bytes]]:

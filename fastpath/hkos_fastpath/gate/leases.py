@@ -14,7 +14,7 @@ from hkos.abi.tasks import Task
 from hkos.router import Router
 from hkos_fastpath.background import Background
 
-CHUNK_TOKENS = 65_536
+CHUNK_TOKENS, MAX_CHUNK_TOKENS = 1 << 16, 1 << 22
 
 
 @dataclass(slots=True)
@@ -48,6 +48,9 @@ class Leases:
     async def reserve(self, task: Task, *, least: int, most: int) -> tuple[Lease, int]:
         """As many tokens as there are, from `least` to `most`. Pass both results to `settle`."""
         lease = self._leases.get(task.id) or self._leases.setdefault(task.id, Lease(task))
+        if lease.free >= most and not lease.lock.locked():
+            lease.out, lease.idle = lease.out + most, False
+            return lease, most
         recalled: set[str] = set()
         recalling = False
         try:
@@ -55,15 +58,17 @@ class Leases:
                 async with lease.lock:
                     lease.idle, grant = False, core.Grant(0)
                     if lease.free < most:
-                        spare = 0 if self._recalls else CHUNK_TOKENS
+                        # A busy task comes back less often, and so an idle one holds little.
+                        busy = min(MAX_CHUNK_TOKENS, 2 * (lease.used + lease.out + most))
+                        spare = 0 if self._recalls else max(CHUNK_TOKENS, busy)
                         grant = await self._renew(lease, lease.out + most, spare)
                     if lease.free >= most or (grant.tightest in recalled and lease.free >= least):
                         lease.out += (tokens := min(most, lease.free))
                         return lease, tokens
                     if grant.tightest in recalled:
-                        busy = f", {lease.out} of them for calls in flight" if lease.out else ""
+                        flying = f", {lease.out} of them for calls in flight" if lease.out else ""
                         raise OverBudget(
-                            f"a call that needs {least} tokens is refused: {grant.why}{busy};"
+                            f"a call that needs {least} tokens is refused: {grant.why}{flying};"
                             " ask for fewer, or see hkos budget"
                         )
                 self._recalls, recalling = self._recalls + (not recalling), True

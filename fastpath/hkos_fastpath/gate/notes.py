@@ -12,6 +12,8 @@ from hkos_fastpath.background import Background
 LINGER_S = 0.01
 MAX_BACKLOG_BYTES = 32 << 20
 RECORD_BYTES = 1024
+NO_SLOT = -1
+"""For a task that the core has not heard of."""
 
 
 class Notes:
@@ -29,8 +31,11 @@ class Notes:
         if not self._batch:
             asyncio.get_running_loop().call_later(LINGER_S, self._send_soon)
         fact = record(event, call, task, {}, time.time_ns())
-        self._batch.append(core.Note(fact, task.slot if task else core.HOST_SLOT, payloads))
-        size = RECORD_BYTES + sum(len(part) for parts in payloads.values() for part in parts)
+        slot = task.slot if task else core.HOST_SLOT
+        self._batch.append(core.Note(fact, None if slot == NO_SLOT else slot, payloads))
+        size = RECORD_BYTES
+        for parts in payloads.values():
+            size += sum(map(len, parts))
         self._batch_bytes += size
         self._backlog_bytes += size
 

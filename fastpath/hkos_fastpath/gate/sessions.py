@@ -46,7 +46,7 @@ class Sessions:
         for task in held:
             self.forget(task)
             if held.isdisjoint(self._table.tasks[task].ancestors):
-                self._background.start(self._end(task, "disconnected"))
+                self.end(task, "disconnected")
 
     def sweep(self) -> None:
         now = time.monotonic()
@@ -54,7 +54,11 @@ class Sessions:
         self._orphans = {task: self._orphans.get(task, now) for task in unheld}
         for task, since in self._orphans.items():
             if now - since >= ORPHAN_S:
-                self._background.start(self._end(task, "abandoned"))
+                self.end(task, "abandoned")
+
+    def end(self, task: str, reason: str) -> None:
+        self.forget(task)
+        self._background.start(self._end(task, reason))
 
     async def _end(self, task: str, reason: str) -> None:
         await self._router.call(core.End(task, reason))

@@ -113,8 +113,9 @@ class Client(asyncio.Protocol):
             self._refuse(id, Unavailable("the call was cancelled; see hkos status"))
 
     async def _serve(self, request: Envelope) -> None:
-        def emit(text: str) -> None:
-            self._send(wrap(request.id, "part", text))
+        def emit(text: str, reasoning: str = "") -> None:
+            if text:
+                self._send(wrap(request.id, "part", text))
 
         async def serve(call: syscalls.Syscall[Any]) -> Any:
             result = await self._door.gate.syscall(self._session, request.task, call, emit)

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 
 from hkos.abi import core
+from hkos.abi.errors import Refusal
 from hkos.abi.policy import Right
 from hkos.abi.tasks import Rights, Task, check, gone, out_of_time
 from hkos.router import Router
@@ -16,7 +16,7 @@ class Table:
         self._router, self._on_end = router, on_end
         self.tasks: dict[str, Task] = {}
         self.rights: dict[str, Rights] = {}
-        self._deadlines: dict[str, set[asyncio.Timeout]] = {}
+        self._working: dict[str, set[_Lifetime]] = {}
         router.serve({core.Push: self._take}, to=["capabilities"])
 
     def get(self, id: str) -> Task:
@@ -30,20 +30,9 @@ class Table:
         elif why := check(self.get(task.id), self.rights[task.id], need, now_ns=time.time_ns()):
             raise why.error()
 
-    @asynccontextmanager
-    async def while_alive(self, task: Task) -> AsyncIterator[None]:
-        """Cut the work inside short if the task ends, or runs out of time."""
-        deadlines = self._deadlines.setdefault(self.get(task.id).id, set())
-        left_s = None if task.deadline_ns is None else (task.deadline_ns - time.time_ns()) / 1e9
-        try:
-            async with asyncio.timeout(left_s) as deadline:
-                deadlines.add(deadline)
-                try:
-                    yield
-                finally:
-                    deadlines.remove(deadline)
-        except TimeoutError:
-            raise (out_of_time if task.id in self.tasks else gone)(task.id).error() from None
+    def while_alive(self, task: Task) -> "_Lifetime":
+        """Cuts the work inside its `with` short if the task ends, or runs out of time."""
+        return _Lifetime(self.get(task.id), self._working.setdefault(task.id, set()))
 
     async def _take(self, push: core.Push) -> None:
         changes = dict.fromkeys(self.tasks if push.whole else ()) | push.tasks
@@ -52,7 +41,35 @@ class Table:
                 self.tasks[id], self.rights[id] = task, Rights(task.capabilities)
             elif self.tasks.pop(id, None):
                 del self.rights[id]
-                for deadline in self._deadlines.pop(id, ()):
-                    if not deadline.expired():
-                        deadline.reschedule(0)
+                for lifetime in self._working.pop(id, ()):
+                    lifetime.cut(gone(id))
                 self._on_end(id)
+
+
+class _Lifetime:
+    __slots__ = ("_others", "_timer", "_why", "_work")
+
+    def __init__(self, task: Task, others: set["_Lifetime"]) -> None:
+        self._others, self._work, self._timer = others, asyncio.current_task(), None
+        self._why: Refusal | None = None
+        if task.deadline_ns is not None:
+            left_s = (task.deadline_ns - time.time_ns()) / 1e9
+            self._timer = asyncio.get_running_loop().call_later(
+                left_s, self.cut, out_of_time(task.id)
+            )
+
+    def cut(self, why: Refusal) -> None:
+        if self._work and not self._why:
+            self._why = why
+            self._work.cancel()
+
+    def __enter__(self) -> None:
+        self._others.add(self)
+
+    def __exit__(self, *_: object) -> None:
+        self._others.remove(self)
+        if self._timer:
+            self._timer.cancel()
+        # If the caller has left as well, the cancellation goes on.
+        if self._work and self._why and not self._work.uncancel():
+            raise self._why.error() from None

@@ -34,8 +34,10 @@ async def react(
             messages, tools=tools, tool_choice=choice, max_tokens=max_tokens
         )
         messages.append(reply.message)
-        if not reply.tool_calls or choice == "none":
+        if choice == "none" or not (reply.tool_calls or reply.refused):
             break
+        if not reply.tool_calls:
+            messages.append({"role": "user", "content": "Go on without the call that was refused."})
         results = await asyncio.gather(*(_act(task, call) for call in reply.tool_calls))
         for call, result in zip(reply.tool_calls, results, strict=True):
             # Told only that it failed, a model would ask again, and might pay twice.

@@ -36,6 +36,8 @@ def work(task: hkos.Task, ticket: str) -> str:
 
     def ask_for(name: str) -> hkos.ToolCall:
         reply = task.llm_infer(messages, tools=TOOLS, tool_choice=name, max_tokens=80)
+        if reply.refused:
+            raise hkos.Denied(reply.refused[0].reason)
         messages.append(reply.message)
         return reply.tool_calls[0]
 

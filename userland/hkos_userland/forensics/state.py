@@ -32,5 +32,7 @@ class State:
                     self.spent.pop(task, None)
             case ev.Inferred() as used if record.task in self.born_ns:
                 self.spent[record.task]["tokens"] += used.prompt_tokens + used.completion_tokens
-            case ev.Settled(outcome="committed" | "in_doubt") if record.task in self.born_ns:
+            case ev.Settled(outcome="committed" | "in_doubt" | "released") if (
+                record.task in self.born_ns
+            ):
                 self.spent[record.task]["risk"] += self.admission.open[record.call].terms.risk

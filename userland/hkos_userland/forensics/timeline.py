@@ -40,7 +40,12 @@ def describe(record: ev.Record, payloads: Callable[[ev.Record], dict[str, Any]])
         case ev.Reserved(tool=tool, risk=risk):
             return f"{tool} {brief('args')} at risk {show(risk, 'risk')}"
         case ev.Settled(outcome=outcome):
-            return f"{record.call} {outcome.replace('_', ' ')}: {brief('result')}"
+            result = f": {brief('result')}" if record.sealed else ""
+            return f"{record.call} {outcome.replace('_', ' ')}{result}"
+        case ev.Pinned(tool=tool, digest=digest) | ev.Suspended(tool=tool, digest=digest):
+            return f"{tool}, description {digest}"
+        case ev.Prompted(model=model):
+            return model
         case ev.Repeated(effect=effect):
             return f"answered with the result of {effect}"
         case ev.Leased(used=used, held=held):

@@ -1,0 +1,29 @@
+"""A call that has passed the gate's check."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from hkos.abi.tasks import Task
+from hkos_fastpath.gate.sessions import Session
+
+
+class Emit(Protocol):
+    """Takes a part of an answer, ahead of the whole."""
+
+    def __call__(self, text: str, reasoning: str = "") -> None: ...
+
+
+def ignore(text: str, reasoning: str = "") -> None:
+    """For a caller that wants only the whole."""
+
+
+@dataclass(slots=True)
+class Entered:
+    id: str
+    session: Session
+    task: Task
+    """Whose rights and budgets it uses."""
+    author: Task
+    """Whose records they are: the same task, or a guest that the core has not heard of."""
+    resource: str
+    emit: Emit

@@ -1,0 +1,1 @@
+"""The HTTP port: the three model APIs and MCP, for programs that know nothing of HKOS."""

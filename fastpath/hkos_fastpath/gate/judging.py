@@ -1,0 +1,93 @@
+"""A tool call, judged as it leaves the model. Every door asks here, so all give one verdict.
+
+This guards against a misled model. A program that is itself malicious needs no model to run its
+own tools, and only confinement stops it.
+"""
+
+import itertools
+import json as strict_json
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import json
+
+from hkos.abi import arguments, core
+from hkos.abi.chat import ToolCall
+from hkos.abi.errors import Denied, Invalid, OverBudget
+from hkos.abi.policy import closest
+from hkos.abi.records import Refused
+from hkos.router import Router
+from hkos_fastpath.apis.contract import Judge
+from hkos_fastpath.gate.entered import Entered
+from hkos_fastpath.gate.lifecycle import Lifecycle
+from hkos_fastpath.gate.notes import Notes
+from hkos_fastpath.gate.table import Table
+from hkos_policies.policy import kernel_runs
+from hkos_policies.schema import Config
+
+ALIAS = "mcp__hkos__"
+"""How clients rename the tools that they find at /mcp."""
+MAX_NAME_CHARS = 256
+
+
+class Judging:
+    def __init__(
+        self, router: Router, config: Config, table: Table, notes: Notes, lifecycle: Lifecycle
+    ) -> None:
+        self._call, self._config = router.call, config
+        self._table, self._notes, self._lifecycle = table, notes, lifecycle
+
+    def judge(self, entered: Entered, note_causes: Callable[[], None] | None = None) -> Judge:
+        """For one reply. `note_causes` records its prompt, if that is not yet in the log."""
+        numbers = itertools.count(1)
+
+        async def verdict(call: ToolCall) -> str | None:
+            id = f"{entered.id}.{next(numbers)}"
+            try:
+                await self._admit(entered, id, call, note_causes)
+            except (Denied, Invalid, OverBudget) as refusal:
+                if not refusal.recorded:
+                    event = Refused("call", call.name[:MAX_NAME_CHARS], type(refusal).__name__)
+                    reason, args = [json.encode(str(refusal))], [call.arguments.encode()]
+                    self._notes.add(event, id, entered.author, reason=reason, args=args)
+                return str(refusal)
+            return None
+
+        return verdict
+
+    async def _admit(
+        self, entered: Entered, id: str, call: ToolCall, note_causes: Callable[[], None] | None
+    ) -> None:
+        name = call.name
+        if name.startswith(ALIAS) and kernel_runs(self._config, name.removeprefix(ALIAS)):
+            return  # It can only be run at /mcp, and is judged there.
+        if len(name) > MAX_NAME_CHARS:
+            raise Invalid(f"a tool's name may have {MAX_NAME_CHARS} characters")
+        await self._table.check(entered.task, ("call", name))
+        tool = closest(self._config.tools, name)
+        # A tool that the kernel runs is charged when it runs. Its rules apply now all the same.
+        ours = kernel_runs(self._config, name)
+        priced = tool.effect == "irreversible" if tool else not ours
+        if not (priced or (tool and tool.deny_if)):
+            return
+        args = _unambiguous(call.arguments or "{}")
+        await self._lifecycle.adopt(entered)
+        if ours or not priced:
+            await self._call(core.Judge(id, entered.author.id, name, args))
+            return
+        if note_causes:
+            note_causes()
+        await self._notes.flush()
+        await self._call(core.Release(id, entered.author.id, name, args, None))
+
+
+def _unambiguous(text: str) -> bytes:
+    """The agent parses the model's own text, so no parser may be able to read it another way."""
+
+    def once_each(pairs: list[tuple[str, Any]]) -> None:
+        if len({key for key, _ in pairs}) < len(pairs):
+            raise Invalid("its arguments give one key twice")
+
+    args = arguments.canonical(text.encode())
+    strict_json.loads(text, object_pairs_hook=once_each)
+    return args

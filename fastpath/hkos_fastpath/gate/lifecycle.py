@@ -1,0 +1,108 @@
+"""The calls that begin, label and end tasks."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+
+from msgspec import json
+
+from hkos.abi import core, syscalls
+from hkos.abi.errors import Denied, Invalid
+from hkos.abi.policy import SCALE, Policy, Right, Unit
+from hkos.abi.tasks import Task
+from hkos.router import Router
+from hkos_fastpath.background import Background
+from hkos_fastpath.gate import namespaces
+from hkos_fastpath.gate.entered import Entered
+from hkos_fastpath.gate.notes import Notes
+from hkos_fastpath.gate.sessions import Session, Sessions
+from hkos_fastpath.gate.table import Table
+
+
+class Lifecycle:
+    def __init__(
+        self,
+        router: Router,
+        policy: Policy,
+        table: Table,
+        notes: Notes,
+        sessions: Sessions,
+        background: Background,
+    ) -> None:
+        self._call, self._policy, self._table = router.call, policy, table
+        self._notes, self._sessions, self._background = notes, sessions, background
+        self._adopting: dict[str, asyncio.Task[None]] = {}
+
+    async def login(self, id: str, session: Session, call: syscalls.Login) -> None:
+        key_id, agent = await self._call(core.Identify(id, call.key))
+        if session.key:
+            raise Invalid("this connection has a key already; open another")
+        session.key, session.agent = call.key, agent
+        for task in map(self._table.tasks.get, call.resume):
+            if task and task.key == key_id:
+                self._sessions.hold(session, task.id)
+
+    async def start(
+        self,
+        id: str,
+        session: Session,
+        parent: Task | None,
+        call: syscalls.CtxAlloc,
+        named: str | None = None,
+    ) -> syscalls.Started:
+        agent, domain = session.agent, self._policy.agents[session.agent].domain
+
+        def keys(patterns: list[str] | None) -> list[str] | None:
+            return patterns and [namespaces.pattern(domain, agent, key) for key in patterns]
+
+        only: dict[Right, list[str] | None] = {"call": call.tools, "infer": call.models}
+        only |= {"read": keys(call.reads), "write": keys(call.writes)}
+        budgets: dict[Unit, int | None] = {"tokens": call.token_budget}
+        budgets["risk"] = None if call.risk_budget is None else round(call.risk_budget * SCALE)
+        start = core.Start(
+            id,
+            session.key,
+            parent.id if parent else None,
+            json.encode(call.goal),
+            {right: names for right, names in only.items() if names is not None},
+            {unit: amount for unit, amount in budgets.items() if amount is not None},
+            call.context_budget,
+            None if call.time_budget is None else int(call.time_budget * 1e9),
+            None if call.priority is None else syscalls.PRIORITIES.index(call.priority),
+            named,
+        )
+        self._sessions.hold(session, task := await self._call(start))
+        return syscalls.Started(task, agent, domain)
+
+    async def fork(self, entered: Entered, call: syscalls.Fork) -> syscalls.Started:
+        return await self.start(entered.id, entered.session, entered.task, call)
+
+    async def exit(self, entered: Entered, _: syscalls.Exit) -> None:
+        await self._notes.flush()
+        await self._call(core.End(entered.task.id, "exited"))
+
+    async def adopt(self, entered: Entered) -> None:
+        """Make the call's author a task of the core's, if it is still a guest."""
+        guest = entered.author.id
+        if guest not in self._table.tasks and guest != entered.task.id:
+            if guest not in self._adopting:
+                self._adopting[guest] = self._background.start(self._adopt(entered))
+            await asyncio.shield(self._adopting[guest])
+        entered.author = self._table.get(guest)
+
+    async def _adopt(self, entered: Entered) -> None:
+        try:
+            await self._notes.flush()
+            await self.start(
+                entered.id, entered.session, None, syscalls.CtxAlloc(), entered.author.id
+            )
+        finally:
+            del self._adopting[entered.author.id]
+
+    async def taint(self, entered: Entered, labels: Iterable[str]) -> None:
+        """Label the task, durably, before it sees the content that carries these labels."""
+        task = self._table.tasks.get(entered.task.id)
+        if task and (new := [label for label in labels if label not in task.labels]):
+            await self._notes.flush()
+            with suppress(Denied):  # It has ended meanwhile, and can pass nothing on.
+                await self._call(core.Taint(entered.id, task.id, new))

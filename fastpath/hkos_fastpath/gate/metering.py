@@ -1,0 +1,100 @@
+"""Every call to a model: held to the context and token budgets, followed, settled and recorded."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from hkos.abi.core import Payloads
+from hkos.abi.errors import Invalid, OverBudget
+from hkos.abi.records import Inferred, Prompted
+from hkos.router import Router
+from hkos_fastpath.calls import Progress
+from hkos_fastpath.gate.attachment import Attachment
+from hkos_fastpath.gate.entered import Entered
+from hkos_fastpath.gate.leases import Lease, Leases
+from hkos_fastpath.gate.notes import Notes
+from hkos_policies.problems import unknown
+from hkos_policies.schema import Model
+
+MAX_NAME_CHARS = 512
+
+
+@dataclass(slots=True)
+class Flight:
+    """One call, from its reservation to its settlement."""
+
+    entered: Entered
+    leases: Leases
+    lease: Lease
+    reserved: int
+    max_tokens: int | None
+    """The limit to put on a request that set none, if it needs one."""
+    dispatched: bool = False
+    tokens: int = 0
+    text: list[str] = field(default_factory=list)
+
+
+class Metering:
+    def __init__(
+        self, router: Router, attachment: Attachment, notes: Notes, models: dict[str, Model]
+    ) -> None:
+        self._attachment, self._notes, self.models = attachment, notes, models
+        self._flights: dict[str, Flight] = {}
+        self._noted = asyncio.get_running_loop().create_future()
+        self._noted.set_result(None)
+        router.serve({Progress: self._progress}, to=["inference"])
+
+    def resolve(self, asked_for: str) -> str:
+        if asked_for in self.models:
+            return asked_for
+        if len(asked_for) > MAX_NAME_CHARS:
+            raise Invalid(f"a model's name may have {MAX_NAME_CHARS} characters")
+        if "default" not in self.models:
+            raise Invalid(str(unknown("model", asked_for, self.models)))
+        return "default"
+
+    async def reserve(
+        self, entered: Entered, size: int, max_tokens: int | None, choices: int = 1
+    ) -> Flight:
+        """For a prompt of `size` tokens. Whatever happens next, call `settle`."""
+        task, model, leases = entered.task, self.models[entered.resource], self._attachment.leases
+        if task.context_tokens is not None and size > task.context_tokens and max_tokens != 0:
+            raise OverBudget(
+                f"a prompt of {size} tokens is past this task's context budget of"
+                f" {task.context_tokens}; shorten it"
+            )
+        least, most = (
+            (1, model.max_output_tokens) if max_tokens is None else (max_tokens, max_tokens)
+        )
+        lease, reserved = await leases.reserve(
+            task, least=size + least * choices, most=size + most * choices
+        )
+        # Only a Messages server insists on a limit, and the engine has no default of its own.
+        needs_limit = max_tokens is None and (
+            not model.url
+            or model.api == "messages"
+            or any(limit.amount is not None for limit in task.limits["tokens"].values())
+        )
+        clamp = (reserved - size) // choices if needs_limit else None
+        flight = self._flights[entered.id] = Flight(entered, leases, lease, reserved, clamp)
+        return flight
+
+    def note_early(self, entered: Entered, api: str, payloads: Payloads) -> None:
+        self._notes.add(Prompted(entered.resource, api), entered.id, entered.author, **payloads)
+
+    def settle(self, flight: Flight, work: Inferred | None, payloads: Payloads) -> None:
+        """With no `work`, the model did none, and nothing is charged."""
+        entered = flight.entered
+        del self._flights[entered.id]
+        used = work.prompt_tokens + work.completion_tokens if work else 0
+        flight.leases.settle(flight.lease, reserved=flight.reserved, used=used)
+        if work:
+            self._notes.add(work, entered.id, entered.author, **payloads)
+
+    def _progress(self, progress: Progress) -> asyncio.Future[None]:
+        # Not a coroutine, since its sender does not wait.
+        if flight := self._flights.get(progress.call):
+            flight.dispatched, flight.tokens = True, progress.tokens
+            if progress.text or progress.reasoning:
+                flight.text.append(progress.text)
+                flight.entered.emit(progress.text, progress.reasoning)
+        return self._noted

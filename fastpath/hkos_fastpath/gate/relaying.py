@@ -1,0 +1,163 @@
+"""A model call that goes on intact, because its backend speaks the caller's API."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from msgspec import DecodeError, Struct, json
+
+from hkos.abi.core import Payloads
+from hkos.abi.errors import KernelError
+from hkos.abi.records import Inferred
+from hkos.router import Router
+from hkos_fastpath.apis import APIS
+from hkos_fastpath.apis.contract import Relay, Request
+from hkos_fastpath.calls import Answer, Events, Pass
+from hkos_fastpath.gate.entered import Entered
+from hkos_fastpath.gate.judging import Judging
+from hkos_fastpath.gate.metering import Metering
+from hkos_fastpath.gate.table import Table
+from hkos_fastpath.inference.backend import estimate_tokens
+
+
+@dataclass(slots=True)
+class Passage:
+    """A request to relay, and where its stream goes."""
+
+    api: str
+    request: Request
+    headers: dict[str, str]
+    send: Callable[[bytes], Awaitable[None]]
+    relay: Relay | None = None
+    """Set once the request is on its way."""
+
+
+class _Usage(Struct):
+    prompt_tokens: int | None = None
+
+
+class _Embedded(Struct):
+    usage: _Usage | None = None
+
+
+class Relaying:
+    def __init__(self, router: Router, table: Table, metering: Metering, judging: Judging) -> None:
+        self._call, self._table, self._metering, self._judging = (
+            router.call,
+            table,
+            metering,
+            judging,
+        )
+        self._streams: dict[str, Passage] = {}
+        router.serve({Events: self._events}, to=["inference"])
+
+    async def relay(self, entered: Entered, passage: Passage) -> Answer:
+        api, request, task, model = (
+            APIS[passage.api],
+            passage.request,
+            entered.task,
+            entered.resource,
+        )
+        payloads = {"prompt": request.history, "options": [json.encode(request.fields)]}
+        if request.tools:
+            payloads["tools"] = [request.tools]
+        judge = self._judging.judge(
+            entered, lambda: self._metering.note_early(entered, passage.api, payloads)
+        )
+        name = self._metering.models[model].model or request.model
+        system = request.fields.get("system") or request.fields.get("instructions") or b""
+        text = b"".join([name.encode(), request.tools or b"", system, *request.history])
+        with self._table.while_alive(task):
+            flight = await self._metering.reserve(
+                entered, request.prompt_tokens, request.max_tokens, request.choices
+            )
+            relay = passage.relay = api.relay(request, judge)
+            self._streams[entered.id], failed = passage, False
+            try:
+                body, ours = (
+                    api.forward(request, name, flight.max_tokens),
+                    flight.max_tokens is not None,
+                )
+                answer = await self._call(
+                    Pass(
+                        entered.id,
+                        task.domain,
+                        task.priority,
+                        model,
+                        api.PATH,
+                        passage.headers,
+                        body,
+                        text,
+                        request.stream,
+                        ours,
+                    )
+                )
+                if failed := answer.status != 200:
+                    return answer
+                if answer.body is None:
+                    await passage.send(relay.end())
+                    return answer
+                return Answer(200, answer.headers, await relay.whole(answer.body))
+            except KernelError:
+                failed = True
+                raise
+            finally:
+                del self._streams[entered.id]
+                came, work = relay.outcome(), None
+                # A backend that fails before its first token has done no work.
+                if came.output_bytes or came.prompt_tokens or (flight.dispatched and not failed):
+                    read = came.prompt_tokens or request.prompt_tokens
+                    written = came.completion_tokens or estimate_tokens(came.output_bytes)
+                    if came.stop == "cut":
+                        written = max(written, estimate_tokens(came.output_bytes))
+                    guessed = came.stop == "cut" or not (
+                        came.prompt_tokens and came.completion_tokens
+                    )
+                    work = Inferred(model, came.stop, read, written, 0, guessed, passage.api)
+                self._metering.settle(flight, work, payloads | {"reply": [came.said]})
+
+    async def aside(
+        self, entered: Entered, path: str, headers: dict[str, str], body: bytes, size: int
+    ) -> Answer:
+        """A call that generates nothing: embeddings, of about `size` tokens, or a free count."""
+        task, answer, used = entered.task, None, None
+        payloads: Payloads = {"prompt": [body]}
+        with self._table.while_alive(task):
+            flight = await self._metering.reserve(entered, size, 0)
+            try:
+                answer = await self._call(
+                    Pass(
+                        entered.id,
+                        task.domain,
+                        task.priority,
+                        entered.resource,
+                        path,
+                        headers,
+                        body,
+                    )
+                )
+                flight.dispatched = answer.status == 200
+                if flight.dispatched and answer.body:
+                    payloads["reply"], used = [answer.body], _prompt_tokens(answer.body)
+                return answer
+            except KernelError:
+                flight.dispatched = False
+                raise
+            finally:
+                stop, guessed = "end" if answer else "cut", bool(size and not used)
+                work = Inferred(
+                    entered.resource, stop, used or size, 0, 0, guessed, path.lstrip("/")
+                )
+                self._metering.settle(flight, work if flight.dispatched else None, payloads)
+
+    async def _events(self, call: Events) -> None:
+        passage = self._streams.get(call.call)
+        if passage and passage.relay:
+            await passage.send(b"".join([await passage.relay.event(data) for data in call.events]))
+
+
+def _prompt_tokens(body: bytes) -> int | None:
+    try:
+        usage = json.decode(body, type=_Embedded).usage
+    except (DecodeError, RecursionError):
+        return None
+    return max(0, usage.prompt_tokens or 0) if usage else None

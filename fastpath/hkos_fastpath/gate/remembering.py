@@ -1,0 +1,55 @@
+"""The calls on memory and checkpoints."""
+
+from msgspec import DecodeError, json
+
+from hkos.abi import arguments, core, syscalls
+from hkos.abi.errors import Invalid
+from hkos.abi.records import Read
+from hkos.router import Router
+from hkos_fastpath import calls
+from hkos_fastpath.gate import namespaces
+from hkos_fastpath.gate.entered import Entered
+from hkos_fastpath.gate.lifecycle import Lifecycle
+from hkos_fastpath.gate.notes import Notes
+
+
+class Remembering:
+    def __init__(self, router: Router, notes: Notes, lifecycle: Lifecycle) -> None:
+        self._call, self._notes, self._lifecycle = router.call, notes, lifecycle
+
+    async def mem_read(self, entered: Entered, _: syscalls.MemRead) -> syscalls.Stored:
+        load = core.Load(entered.id, entered.task.id, entered.resource)
+        if load.key.startswith(f"{entered.task.domain}/"):
+            value, cached = await self._call(calls.Get(load))
+            if cached:
+                self._notes.add(Read(load.key, value.version), entered.id, entered.task)
+        else:
+            value = await self._call(load)
+        if value.labels:
+            await self._lifecycle.taint(entered, value.labels)
+        return syscalls.Stored(value.json, value.version, list(value.labels))
+
+    async def mem_write(self, entered: Entered, call: syscalls.MemWrite) -> int:
+        value = _checked(call.value)
+        write = core.Write(entered.id, entered.task.id, entered.resource, value, call.if_version)
+        return await self._call(calls.Put(write))
+
+    async def checkpoint(self, entered: Entered, call: syscalls.Checkpoint) -> str:
+        await self._notes.flush()
+        await self._call(core.Mark(entered.id, entered.task.id, _checked(call.state)))
+        return entered.id
+
+    async def restore(self, entered: Entered, call: syscalls.Restore) -> bytes | None:
+        task = entered.task
+        rewind = core.Rewind(entered.id, task.id, call.checkpoint)
+        state = await self._call(calls.PutBack(rewind, namespaces.own(task.domain, task.agent)))
+        await self._lifecycle.taint(entered, state.labels)
+        return state.json
+
+
+def _checked(value: bytes) -> bytes:
+    try:
+        arguments.check_depth(json.decode(value))
+    except (DecodeError, UnicodeError, RecursionError) as error:
+        raise Invalid(f"a value must be JSON: {error}") from None
+    return value
