@@ -69,7 +69,7 @@ def run(options: Namespace) -> Report:
         f" together. Each domain shares a {SYSTEM_TOKENS}-token system prompt, and each agent takes"
         f" {TURNS} turns of {TURN_TOKENS} new and up to {OUTPUT_TOKENS} output tokens. Both sides"
         " start a new engine, its prefix cache on and empty. The kernel checks keys and budgets"
-        f" and writes its audit log. Medians of {len(direct)} interleaved pairs, on new random text."
+        f" and writes its log. Medians of {len(direct)} interleaved pairs, on new random text."
     )
     return Report(method, figures, at_least={"speedup_vs_direct": 1.8})
 

@@ -58,9 +58,7 @@ def demo(options: Namespace) -> int:
         if Path(sys.argv[0]).name == "hkos"
         else f"{sys.executable} -m hkos"
     )
-    print(
-        f"\nThat took {time.monotonic() - began:.0f} s. Its policy and code are in {folder}."
-    )
+    print(f"\nThat took {time.monotonic() - began:.0f} s. Its policy and code are in {folder}.")
     print(f"To look further:\n  export HKOS_HOME={shlex.quote(str(home.root))}")
     for command in (
         "budget",

@@ -118,4 +118,15 @@ def build() -> ArgumentParser:
         bench, "syscalls", "bench:run", "the cost of each syscall, in each mode", json=True
     )
     calls.set_defaults(name="syscalls")
+    gateway = command(bench, "gateway", "bench:run", "what the HTTP door adds to a call", json=True)
+    gateway.set_defaults(name="gateway")
+    gateway.add_argument("--runs", type=int, default=3, help="rounds; default: 3")
+    gateway.add_argument("--peers", action="store_true", help="install and run other gateways too")
+    replay = command(
+        bench, "translation", "bench:run", "recorded episodes, in every API", json=True
+    )
+    replay.set_defaults(name="translation")
+    replay.add_argument(
+        "--data", type=Path, metavar="DIR", required=True, help="holds tau*.jsonl.gz"
+    )
     return parser
