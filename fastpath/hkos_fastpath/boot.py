@@ -26,9 +26,7 @@ def confine(boot: Boot) -> None:
         logging.warning(
             "this host cannot keep the fast path from the core's files; see hkos doctor"
         )
-    from hkos_sandbox import _seccomp
-
-    _seccomp.load(_seccomp.escapes())
+    selfconfine.restrict_escapes()
 
 
 @asynccontextmanager

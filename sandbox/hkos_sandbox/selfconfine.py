@@ -44,6 +44,17 @@ def restrict_files(*, read: Sequence[str], write: Sequence[str], hide: Sequence[
     return means
 
 
+def restrict_escapes() -> None:
+    """Call it before there is an event loop, if `restrict_calls` must come after.
+
+    libuv would set up an io_uring, and what a ring does passes no filter.
+    """
+    from hkos_sandbox import _seccomp  # finding libseccomp takes a while
+
+    if _seccomp.available():
+        _seccomp.load(_seccomp.escapes())
+
+
 def restrict_calls(*, network: bool) -> bool:
     """Give up, in every thread, running programs, touching other processes and opening sockets.
 
