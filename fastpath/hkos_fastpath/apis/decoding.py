@@ -41,7 +41,7 @@ def view(value: object, kind: type[T]) -> T:
 
 
 def garbled(fault: object) -> Unavailable:
-    return Unavailable(f"the model server sent no chat completion that can be read: {fault}")
+    return Unavailable(f"the model server sent no chat completion, response or message: {fault}")
 
 
 def deep(data: bytes | Raw, where: str) -> Any:

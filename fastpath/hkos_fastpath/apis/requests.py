@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import filterfalse
 from typing import Annotated, Any
 
-from msgspec import Meta, Raw, json
+from msgspec import Meta, Raw, Struct, json
 
 from hkos.abi.errors import Invalid
 from hkos_fastpath.apis import seals
@@ -27,6 +27,13 @@ _WORDY = "text refusal content output stdout tool_calls function_call function c
 _encode = json.Encoder().encode
 
 Kind = Annotated[str, Meta(max_length=200)]
+
+
+class _Message(Struct, frozen=True):
+    role: str
+
+
+_MESSAGE = json.Decoder(_Message)
 
 
 def split(body: bytes) -> Top:
@@ -68,6 +75,12 @@ def count(top: Top, name: str) -> int | None:
     return value
 
 
+def refuse_state(top: Top, *names: str) -> None:
+    for name in names:
+        if top.get(name) not in (None, False):
+            raise unseen_state(name)
+
+
 def unseen_state(name: str) -> Invalid:
     return Invalid(
         f"`{name}` is refused: it uses state at the provider, which the kernel cannot see "
@@ -100,6 +113,12 @@ def _media(node: object) -> Iterator[Json]:
 
 def unversioned(kind: str) -> str:
     return _VERSION.sub("", kind, count=1)
+
+
+def changes(request: Request, model: str, limit: str, max_tokens: int | None) -> Json:
+    if max_tokens and not request.max_tokens:
+        return {"model": model, limit: max_tokens}
+    return {"model": model}
 
 
 def assemble(
@@ -136,6 +155,10 @@ def latest_turn(items: list[bytes], by_model: Callable[[bytes], bool]) -> int:
     while at and by_model(items[at - 1]):
         at -= 1
     return at
+
+
+def is_assistants(message: bytes) -> bool:
+    return from_caller(message, _MESSAGE, "messages").role == "assistant"
 
 
 def gist(item: bytes) -> str:

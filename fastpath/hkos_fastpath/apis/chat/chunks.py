@@ -196,11 +196,17 @@ class Turn:
         body = view(given[kind], _Body) if kind else _Body()
         name, piece = body.name or "", body.arguments or body.input or ""
         piece = piece if isinstance(piece, str) else dumps(piece)
+        known = ("index", "id", "type", "function", "custom", kind)
+        extras = {field: value for field, value in given.items() if field not in known}
+        if not (part.id or (kind and any(given[kind].values()))):
+            # Some servers pad their chunks with an empty call, or send a call's extras last.
+            if call:
+                call.extras |= extras
+            return ""
         if call is None or not call.is_continued_by(part, name, piece):
             call = self._open[part.index] = Call(kind or part.type or "function", legacy=legacy)
             self.calls.append(call)
         call.id, call.name = call.id or part.id or "", call.name or name
         call.pieces.append(piece)
-        known = ("index", "id", "type", "function", "custom", kind)
-        call.extras |= {field: value for field, value in given.items() if field not in known}
+        call.extras |= extras
         return name + piece

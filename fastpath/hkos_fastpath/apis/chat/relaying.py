@@ -135,7 +135,7 @@ class Relay:
         for n, choice in enumerate(chunks.read(body).choices or ()):
             turn, given = _Turn(output), reply["choices"][n]
             turn.add(chunks.Choice(message=choice.message, finish_reason=choice.finish_reason))
-            if turn.calls:
+            if choice.has_calls:
                 replies.finished(chunks.stop_of(turn.finish, True))
                 untouched = given | {"message": dict(given["message"])}
                 _withhold(given)

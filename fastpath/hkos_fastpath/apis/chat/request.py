@@ -11,16 +11,11 @@ class _Tool(Struct, frozen=True):
     type: requests.Kind = "function"
 
 
-class _Message(Struct, frozen=True):
-    role: str
-
-
 class _Options(Struct, frozen=True):
     include_usage: bool | None = None
 
 
 _TOOLS = json.Decoder(list[_Tool])
-_MESSAGE = json.Decoder(_Message)
 _OPTIONS: json.Decoder[_Options | None] = json.Decoder(_Options | None)
 
 
@@ -58,17 +53,11 @@ def wants_usage(request: Request) -> bool:
 
 
 def resumes_at(request: Request) -> int:
-    return requests.latest_turn(request.history, by_model)
-
-
-def by_model(message: bytes) -> bool:
-    return from_caller(message, _MESSAGE, "messages").role == "assistant"
+    return requests.latest_turn(request.history, requests.is_assistants)
 
 
 def forward(request: Request, model: str, max_tokens: int | None) -> bytes:
-    changes: Json = {"model": model}
-    if max_tokens and not request.max_tokens:
-        changes["max_tokens"] = max_tokens
+    changes = requests.changes(request, model, "max_tokens", max_tokens)
     if request.stream:
         given = json.decode(
             request.fields.get("stream_options", b"null"), type=dict[str, Raw] | None
