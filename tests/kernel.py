@@ -29,6 +29,9 @@ def eventually(check, timeout_s=30):
 
 
 class Kernel:
+    wrap = staticmethod(list)
+    """Turns each command into the one that is run."""
+
     def __init__(self, folder: Path, config: str, mode="hybrid", env=None):
         self.folder, self.home, self.mode = folder, folder / "home", mode
         self.env = os.environ | {"HKOS_HOME": str(self.home)} | (env or {})
@@ -41,7 +44,7 @@ class Kernel:
         (self.folder / "hkos.toml").write_text(text)
 
     def run(self, *arguments):
-        command = [sys.executable, "-m", "hkos", *map(str, arguments)]
+        command = self.wrap([sys.executable, "-m", "hkos", *map(str, arguments)])
         return subprocess.run(
             command, cwd=self.folder, env=self.env, capture_output=True, text=True
         )

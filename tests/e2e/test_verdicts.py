@@ -56,7 +56,7 @@ def test_the_same_calls_get_the_same_verdicts_on_every_door(boot, model, backend
     forbidden = [
         ("wipe_disk", {"disk": "never shown"}),
         ("send_money", {"amount": 101, "to": "never shown"}),
-        ("send_money", '{"amount": 999, "amount": 1, "to": "never shown"}'),
+        ("send_money", {"amount": "1", "to": "never shown"}),
         ("own_undeclared", {}),
         ("lookup", {"order": "secret"}),
         ("mcp__other__refund", {}),
@@ -70,11 +70,25 @@ def test_the_same_calls_get_the_same_verdicts_on_every_door(boot, model, backend
     assert [said.calls for said in none] == [[]] * 7
     for said in some + none:
         assert said.text.startswith("One moment.")
-        assert all(why in said.text for why in ("no right to call", "deny_if", "twice", "no price"))
+        assert all(
+            why in said.text for why in ("no right to call", "deny_if", "cannot judge", "no price")
+        )
         assert "never shown" not in said.text
     # The refund is the kernel's own tool, which is charged only when it runs.
     assert kernel.budget("agent one")["spent"] == 7 * 10
     assert len(kernel.records("Refused")) == 14 * len(forbidden)
+
+
+@pytest.mark.parametrize("backend", APIS)
+def test_with_a_key_given_twice_the_agent_gets_exactly_what_was_judged(boot, model, backend):
+    client = doors(boot(POLICY, model_keys=f'api = "{backend}"'), "one")
+    script(model, ("send_money", '{"amount": 999, "amount": 1}'))
+    reply = client.openai.chat.completions.with_raw_response.create
+    for stream in (False, True):
+        sent = reply(model="m", messages=[{"role": "user", "content": "pay"}], stream=stream)
+        text = sent.http_response.read().decode()
+        assert r"amount\":1}" in text.replace(" ", "")
+        assert text.count("amount") == 1
 
 
 def test_50_payments_of_99_under_a_cap_of_100_with_a_budget_of_1000_release_10(boot, model, mode):

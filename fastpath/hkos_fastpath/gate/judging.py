@@ -5,9 +5,7 @@ own tools, and only confinement stops it.
 """
 
 import itertools
-import json as strict_json
 from collections.abc import Callable
-from typing import Any
 
 from msgspec import json
 
@@ -70,7 +68,7 @@ class Judging:
         priced = tool.effect == "irreversible" if tool else not ours
         if not (priced or (tool and tool.deny_if)):
             return
-        args = _unambiguous(call.arguments or "{}")
+        args = arguments.canonical((call.arguments.strip() or "{}").encode())
         await self._lifecycle.adopt(entered)
         if ours or not priced:
             await self._call(core.Judge(id, entered.author.id, name, args))
@@ -79,15 +77,3 @@ class Judging:
             note_causes()
         await self._notes.flush()
         await self._call(core.Release(id, entered.author.id, name, args, None))
-
-
-def _unambiguous(text: str) -> bytes:
-    """The agent parses the model's own text, so no parser may be able to read it another way."""
-
-    def once_each(pairs: list[tuple[str, Any]]) -> None:
-        if len({key for key, _ in pairs}) < len(pairs):
-            raise Invalid("its arguments give one key twice")
-
-    args = arguments.canonical(text.encode())
-    strict_json.loads(text, object_pairs_hook=once_each)
-    return args
