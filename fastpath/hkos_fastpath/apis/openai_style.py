@@ -60,7 +60,7 @@ def read_format(format: Fields, inside: str | None = None) -> Json:
             spec.close("name")
         case _ if kind != "text":
             raise format.refuse("type", kind)
-    format.close()
+    format.close("name")
     return made
 
 

@@ -5,6 +5,7 @@ from msgspec import Struct, json
 from hkos.abi.chat import Stop, ToolCall
 from hkos_fastpath.apis import sse
 from hkos_fastpath.apis.decoding import MALFORMED, Json, dumps, view
+from hkos_fastpath.apis.requests import unseen_state
 from hkos_fastpath.apis.verdicts import qualified
 
 _ERRORS = {
@@ -69,7 +70,8 @@ def as_call(block: Json, arguments: str) -> ToolCall:
         rest = {field: value for field, value in block.items() if field not in _ENVELOPE}
         given = block.get("input", block.get("arguments", rest))
         arguments = given if isinstance(given, str) else dumps(given)
-    return ToolCall(known.id, qualified(known.toolset_name, known.name or known.type), arguments)
+    name = known.name if known.type == "tool_use" else known.name or known.type
+    return ToolCall(known.id, qualified(known.toolset_name, name), arguments)
 
 
 def stop_of(reason: str | None, calls: bool) -> Stop | None:
@@ -93,7 +95,11 @@ def failure(status: int, code: str, message: str) -> bytes:
 
 def _error(status: int, code: str, message: str) -> Json:
     kind = _ERRORS.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": message, "code": code}}
+    error: Json = {"type": kind, "message": message, "code": code}
+    if message == str(unseen_state("thread")):
+        # The SDK's tool runner asks for a thread by default. Told this, it goes on without one.
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error}
 
 
 def start(index: int, block: Json) -> Json:
