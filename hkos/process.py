@@ -5,6 +5,7 @@ dies, the process stops in good order.
 """
 
 import asyncio
+import gc
 import logging
 import os
 import sys
@@ -45,6 +46,9 @@ async def run(boot: Boot, layers: list[ModuleType]) -> None:
         router.open()
         for serving in filter(None, running):  # what a layer does once its links are open
             await serving()
+        # Calls make almost no cycles, so the collector need not look at them so often.
+        gc.freeze()
+        gc.set_threshold(50_000)
         os.write(boot.ready_fd, b".")
         cut = asyncio.Event()
         asyncio.get_running_loop().add_reader(0, cut.set)

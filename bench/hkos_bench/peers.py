@@ -18,11 +18,9 @@ from hkos.abi.errors import Unavailable
 from hkos_bench.load import Target
 from hkos_bench.report import progress
 
-ROUTER, LITELLM, PORTKEY = (
-    "vllm-router==0.1.17",
-    "litellm[proxy]==1.108.22",
-    "@portkey-ai/gateway@1.15.2",
-)
+ROUTER = "vllm-router==0.1.17"
+LITELLM = "litellm[proxy]==1.108.22"
+PORTKEY = "@portkey-ai/gateway@1.15.2"
 START_S = 120
 
 # Portkey listens on every interface, and has no setting for it.

@@ -22,7 +22,7 @@ from hkos_tcb.invariant import Halt
 from hkos_tcb.store import Store
 from hkos_tcb.vault import Vault
 
-LINGER_S = 0.01
+LINGER_S = 0.005
 """How long a record that nobody waits for may stay in memory."""
 SIGN_EVERY_S = 1.0
 MAX_BACKLOG, MAX_BACKLOG_BYTES = 5_000, 16 << 20

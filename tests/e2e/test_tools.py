@@ -1,4 +1,4 @@
-"""Tools through a whole kernel: in both tiers, as whoever runs the tests and as an ordinary user."""
+"""Tools through a whole kernel: in both tiers, as the tests' own user and as an ordinary one."""
 
 import socket
 import tempfile

@@ -10,7 +10,7 @@ from msgspec import Meta, Raw, Struct, json
 from hkos.abi.errors import Invalid
 from hkos_fastpath.apis import seals
 from hkos_fastpath.apis.contract import Request
-from hkos_fastpath.apis.decoding import Fields, Json, as_object, deep, from_caller
+from hkos_fastpath.apis.decoding import MALFORMED, Fields, Json, as_object, deep, from_caller
 from hkos_fastpath.inference.backend import BYTES_PER_TOKEN, MEDIA_TOKENS, estimate_tokens
 
 MAX_COUNT = 10_000_000
@@ -33,7 +33,12 @@ class _Message(Struct, frozen=True):
     role: str
 
 
-_MESSAGE = json.Decoder(_Message)
+class _Plain(Struct, frozen=True, forbid_unknown_fields=True):
+    role: str
+    content: str
+
+
+_MESSAGE, _PLAIN = json.Decoder(_Message), json.Decoder(_Plain)
 
 
 def split(body: bytes) -> Top:
@@ -163,7 +168,10 @@ def is_assistants(message: bytes) -> bool:
 
 def gist(item: bytes) -> str:
     """Leaves out ids, statuses, cache marks and reasoning, and ignores how text is wrapped."""
-    return "\n".join(filter(None, _texts(deep(item, "history"))))
+    try:
+        return _PLAIN.decode(item).content
+    except MALFORMED:
+        return "\n".join(filter(None, _texts(deep(item, "history"))))
 
 
 def _texts(node: object) -> Iterator[str]:

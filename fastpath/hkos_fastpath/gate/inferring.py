@@ -21,12 +21,10 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 
 class Inferring:
     def __init__(self, router: Router, table: Table, metering: Metering, judging: Judging) -> None:
-        self._call, self._table, self._metering, self._judging = (
-            router.call,
-            table,
-            metering,
-            judging,
-        )
+        self._call = router.call
+        self._table = table
+        self._metering = metering
+        self._judging = judging
 
     async def llm_infer(self, entered: Entered, call: LlmInfer) -> Reply:
         if not call.stream:

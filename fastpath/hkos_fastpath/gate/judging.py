@@ -5,7 +5,8 @@ own tools, and only confinement stops it.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import partial
 
 from msgspec import json
 
@@ -13,7 +14,7 @@ from hkos.abi import arguments, core
 from hkos.abi.chat import ToolCall
 from hkos.abi.errors import Denied, Invalid, OverBudget
 from hkos.abi.policy import closest
-from hkos.abi.records import Refused
+from hkos.abi.records import Prompted, Refused
 from hkos.router import Router
 from hkos_fastpath.apis.contract import Judge
 from hkos_fastpath.gate.entered import Entered
@@ -27,6 +28,8 @@ ALIAS = "mcp__hkos__"
 """How clients rename the tools that they find at /mcp."""
 MAX_NAME_CHARS = 256
 
+Unrecorded = tuple[str, core.Payloads]
+
 
 class Judging:
     def __init__(
@@ -35,26 +38,30 @@ class Judging:
         self._call, self._config = router.call, config
         self._table, self._notes, self._lifecycle = table, notes, lifecycle
 
-    def judge(self, entered: Entered, note_causes: Callable[[], None] | None = None) -> Judge:
-        """For one reply. `note_causes` records its prompt, if that is not yet in the log."""
-        numbers = itertools.count(1)
+    def judge(self, entered: Entered, unrecorded: Unrecorded | None = None) -> Judge:
+        """For one reply. `unrecorded` is its API and prompt, if they are not yet in the log."""
+        return partial(self._verdict, entered, itertools.count(1), unrecorded)
 
-        async def verdict(call: ToolCall) -> str | None:
-            id = f"{entered.id}.{next(numbers)}"
-            try:
-                await self._admit(entered, id, call, note_causes)
-            except (Denied, Invalid, OverBudget) as refusal:
-                if not refusal.recorded:
-                    event = Refused("call", call.name[:MAX_NAME_CHARS], type(refusal).__name__)
-                    reason, args = [json.encode(str(refusal))], [call.arguments.encode()]
-                    self._notes.add(event, id, entered.author, reason=reason, args=args)
-                return str(refusal)
-            return None
-
-        return verdict
+    async def _verdict(
+        self,
+        entered: Entered,
+        numbers: Iterator[int],
+        unrecorded: Unrecorded | None,
+        call: ToolCall,
+    ) -> str | None:
+        id = f"{entered.id}.{next(numbers)}"
+        try:
+            await self._admit(entered, id, call, unrecorded)
+        except (Denied, Invalid, OverBudget) as refusal:
+            if not refusal.recorded:
+                event = Refused("call", call.name[:MAX_NAME_CHARS], type(refusal).__name__)
+                reason, args = [json.encode(str(refusal))], [call.arguments.encode()]
+                self._notes.add(event, id, entered.author, reason=reason, args=args)
+            return str(refusal)
+        return None
 
     async def _admit(
-        self, entered: Entered, id: str, call: ToolCall, note_causes: Callable[[], None] | None
+        self, entered: Entered, id: str, call: ToolCall, unrecorded: Unrecorded | None
     ) -> None:
         name = call.name
         if name.startswith(ALIAS) and kernel_runs(self._config, name.removeprefix(ALIAS)):
@@ -73,7 +80,8 @@ class Judging:
         if ours or not priced:
             await self._call(core.Judge(id, entered.author.id, name, args))
             return
-        if note_causes:
-            note_causes()
-        await self._notes.flush()
+        if unrecorded:
+            api, payloads = unrecorded
+            self._notes.add(Prompted(entered.resource, api), entered.id, entered.author, **payloads)
+        await self._notes.flush()  # causes first
         await self._call(core.Release(id, entered.author.id, name, args, None))

@@ -114,10 +114,8 @@ class Leases:
         if self.void:
             raise Unavailable("the kernel's core has restarted; call again")
         used, lease.used = lease.used, 0
-        lease.held, lease.asked = (
-            max(0, min(lease.held - used, need)),
-            max(lease.asked, need + spare),
-        )
+        lease.held = max(0, min(lease.held - used, need))
+        lease.asked = max(lease.asked, need + spare)
         try:
             grant = await self._router.call(core.Lease(lease.task.id, used, need, need + spare))
         except KernelError:

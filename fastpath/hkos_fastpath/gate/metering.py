@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from hkos.abi.core import Payloads
 from hkos.abi.errors import Invalid, OverBudget
-from hkos.abi.records import Inferred, Prompted
+from hkos.abi.records import Inferred
+from hkos.abi.tasks import Task
 from hkos.router import Router
 from hkos_fastpath.calls import Progress
 from hkos_fastpath.gate.attachment import Attachment
@@ -68,18 +69,11 @@ class Metering:
         lease, reserved = await leases.reserve(
             task, least=size + least * choices, most=size + most * choices
         )
-        # Only a Messages server insists on a limit, and the engine has no default of its own.
-        needs_limit = max_tokens is None and (
-            not model.url
-            or model.api == "messages"
-            or any(limit.amount is not None for limit in task.limits["tokens"].values())
-        )
-        clamp = (reserved - size) // choices if needs_limit else None
+        clamp = None
+        if max_tokens is None and _needs_limit(task, model):
+            clamp = (reserved - size) // choices
         flight = self._flights[entered.id] = Flight(entered, leases, lease, reserved, clamp)
         return flight
-
-    def note_early(self, entered: Entered, api: str, payloads: Payloads) -> None:
-        self._notes.add(Prompted(entered.resource, api), entered.id, entered.author, **payloads)
 
     def settle(self, flight: Flight, work: Inferred | None, payloads: Payloads) -> None:
         """With no `work`, the model did none, and nothing is charged."""
@@ -98,3 +92,9 @@ class Metering:
                 flight.text.append(progress.text)
                 flight.entered.emit(progress.text, progress.reasoning)
         return self._noted
+
+
+def _needs_limit(task: Task, model: Model) -> bool:
+    """Under a budget, always. A Messages server insists on one, and the engine has no default."""
+    budgeted = any(limit.amount is not None for limit in task.limits["tokens"].values())
+    return budgeted or not model.url or model.api == "messages"

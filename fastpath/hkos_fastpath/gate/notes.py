@@ -9,7 +9,7 @@ from hkos.abi.tasks import Task
 from hkos.router import Router
 from hkos_fastpath.background import Background
 
-LINGER_S = 0.01
+LINGER_S = 0.02
 MAX_BACKLOG_BYTES = 32 << 20
 RECORD_BYTES = 1024
 NO_SLOT = -1

@@ -10,11 +10,11 @@ from hkos.abi.errors import KernelError
 from hkos.abi.records import Inferred
 from hkos.router import Router
 from hkos_fastpath.apis import APIS
-from hkos_fastpath.apis.contract import Relay, Request
+from hkos_fastpath.apis.contract import Outcome, Relay, Request
 from hkos_fastpath.calls import Answer, Events, Pass
 from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.judging import Judging
-from hkos_fastpath.gate.metering import Metering
+from hkos_fastpath.gate.metering import Flight, Metering
 from hkos_fastpath.gate.table import Table
 from hkos_fastpath.inference.backend import estimate_tokens
 
@@ -41,79 +41,41 @@ class _Embedded(Struct):
 
 class Relaying:
     def __init__(self, router: Router, table: Table, metering: Metering, judging: Judging) -> None:
-        self._call, self._table, self._metering, self._judging = (
-            router.call,
-            table,
-            metering,
-            judging,
-        )
+        self._call = router.call
+        self._table = table
+        self._metering = metering
+        self._judging = judging
         self._streams: dict[str, Passage] = {}
         router.serve({Events: self._events}, to=["inference"])
 
     async def relay(self, entered: Entered, passage: Passage) -> Answer:
-        api, request, task, model = (
-            APIS[passage.api],
-            passage.request,
-            entered.task,
-            entered.resource,
-        )
+        request = passage.request
         payloads = {"prompt": request.history, "options": [json.encode(request.fields)]}
         if request.tools:
             payloads["tools"] = [request.tools]
-        judge = self._judging.judge(
-            entered, lambda: self._metering.note_early(entered, passage.api, payloads)
-        )
-        name = self._metering.models[model].model or request.model
-        system = request.fields.get("system") or request.fields.get("instructions") or b""
-        text = b"".join([name.encode(), request.tools or b"", system, *request.history])
-        with self._table.while_alive(task):
+        judge = self._judging.judge(entered, (passage.api, payloads))
+        with self._table.while_alive(entered.task):
             flight = await self._metering.reserve(
                 entered, request.prompt_tokens, request.max_tokens, request.choices
             )
-            relay = passage.relay = api.relay(request, judge)
-            self._streams[entered.id], failed = passage, False
+            relay = passage.relay = APIS[passage.api].relay(request, judge)
+            self._streams[entered.id], answer = passage, None
             try:
-                body, ours = (
-                    api.forward(request, name, flight.max_tokens),
-                    flight.max_tokens is not None,
-                )
-                answer = await self._call(
-                    Pass(
-                        entered.id,
-                        task.domain,
-                        task.priority,
-                        model,
-                        api.PATH,
-                        passage.headers,
-                        body,
-                        text,
-                        request.stream,
-                        ours,
-                    )
-                )
-                if failed := answer.status != 200:
-                    return answer
+                answer = await self._call(self._pass(flight, passage))
+                flight.dispatched = answer.status == 200
                 if answer.body is None:
                     await passage.send(relay.end())
-                    return answer
-                return Answer(200, answer.headers, await relay.whole(answer.body))
+                elif answer.status == 200:
+                    return Answer(200, answer.headers, await relay.whole(answer.body))
+                return answer
             except KernelError:
-                failed = True
+                flight.dispatched &= answer is not None
                 raise
             finally:
                 del self._streams[entered.id]
-                came, work = relay.outcome(), None
-                # A backend that fails before its first token has done no work.
-                if came.output_bytes or came.prompt_tokens or (flight.dispatched and not failed):
-                    read = came.prompt_tokens or request.prompt_tokens
-                    written = came.completion_tokens or estimate_tokens(came.output_bytes)
-                    if came.stop == "cut":
-                        written = max(written, estimate_tokens(came.output_bytes))
-                    guessed = came.stop == "cut" or not (
-                        came.prompt_tokens and came.completion_tokens
-                    )
-                    work = Inferred(model, came.stop, read, written, 0, guessed, passage.api)
-                self._metering.settle(flight, work, payloads | {"reply": [came.said]})
+                came = relay.outcome()
+                payloads["reply"] = [came.said]
+                self._metering.settle(flight, _work(flight, passage, came), payloads)
 
     async def aside(
         self, entered: Entered, path: str, headers: dict[str, str], body: bytes, size: int
@@ -149,10 +111,40 @@ class Relaying:
                 )
                 self._metering.settle(flight, work if flight.dispatched else None, payloads)
 
+    def _pass(self, flight: Flight, passage: Passage) -> Pass:
+        entered, api, request = flight.entered, APIS[passage.api], passage.request
+        name = self._metering.models[entered.resource].model or request.model
+        system = request.fields.get("system") or request.fields.get("instructions") or b""
+        return Pass(
+            entered.id,
+            entered.task.domain,
+            entered.task.priority,
+            entered.resource,
+            api.PATH,
+            passage.headers,
+            body=api.forward(request, name, flight.max_tokens),
+            text=b"".join([name.encode(), request.tools or b"", system, *request.history]),
+            stream=request.stream,
+            limit_is_ours=flight.max_tokens is not None,
+        )
+
     async def _events(self, call: Events) -> None:
         passage = self._streams.get(call.call)
         if passage and passage.relay:
             await passage.send(b"".join([await passage.relay.event(data) for data in call.events]))
+
+
+def _work(flight: Flight, passage: Passage, came: Outcome) -> Inferred | None:
+    """What to charge. A backend that fails before its first token has done no work."""
+    if not (flight.dispatched or came.output_bytes or came.prompt_tokens):
+        return None
+    read, written = came.prompt_tokens, came.completion_tokens
+    if estimated := came.stop == "cut" or not (read and written):
+        written = max(written or 0, estimate_tokens(came.output_bytes))
+    read = read or passage.request.prompt_tokens
+    return Inferred(
+        flight.entered.resource, came.stop, read, written or 0, 0, estimated, passage.api
+    )
 
 
 def _prompt_tokens(body: bytes) -> int | None:

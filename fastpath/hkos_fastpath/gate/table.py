@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
 from hkos.abi import core
@@ -16,7 +17,8 @@ class Table:
         self._router, self._on_end = router, on_end
         self.tasks: dict[str, Task] = {}
         self.rights: dict[str, Rights] = {}
-        self._working: dict[str, set[_Lifetime]] = {}
+        self._working: dict[str, set[_Lifetime]] = defaultdict(set)
+        self._loop = asyncio.get_running_loop()
         router.serve({core.Push: self._take}, to=["capabilities"])
 
     def get(self, id: str) -> Task:
@@ -32,7 +34,7 @@ class Table:
 
     def while_alive(self, task: Task) -> "_Lifetime":
         """Cuts the work inside its `with` short if the task ends, or runs out of time."""
-        return _Lifetime(self.get(task.id), self._working.setdefault(task.id, set()))
+        return _Lifetime(self.get(task.id), self._working[task.id], self._loop)
 
     async def _take(self, push: core.Push) -> None:
         changes = dict.fromkeys(self.tasks if push.whole else ()) | push.tasks
@@ -49,14 +51,14 @@ class Table:
 class _Lifetime:
     __slots__ = ("_others", "_timer", "_why", "_work")
 
-    def __init__(self, task: Task, others: set["_Lifetime"]) -> None:
-        self._others, self._work, self._timer = others, asyncio.current_task(), None
+    def __init__(
+        self, task: Task, others: set["_Lifetime"], loop: asyncio.AbstractEventLoop
+    ) -> None:
+        self._others, self._work, self._timer = others, asyncio.current_task(loop), None
         self._why: Refusal | None = None
         if task.deadline_ns is not None:
             left_s = (task.deadline_ns - time.time_ns()) / 1e9
-            self._timer = asyncio.get_running_loop().call_later(
-                left_s, self.cut, out_of_time(task.id)
-            )
+            self._timer = loop.call_later(left_s, self.cut, out_of_time(task.id))
 
     def cut(self, why: Refusal) -> None:
         if self._work and not self._why:

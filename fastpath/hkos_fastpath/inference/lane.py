@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import defaultdict
 
 from hkos.abi.errors import Unavailable
 from hkos_fastpath.inference.prefixes import Prefixes
@@ -22,40 +22,42 @@ class Lane:
             window_ns=int(kernel.window_ms * 1e6),
             aging_ns=int(kernel.aging_ms * 1e6),
         )
-        self._turns: dict[Job, asyncio.Future[None]] = {}
-        self._jobs = Counter[str]()
+        self.turns: dict[Job, asyncio.Future[None]] = {}
+        """What to await, for each job that could not start at once."""
+        self._jobs = defaultdict[str, int](int)
         self._timer: asyncio.TimerHandle | None = None
 
-    def enter(
-        self, domain: str, priority: int, text: bytes, *, streamed: bool = True
-    ) -> tuple[Job, asyncio.Future[None]]:
-        """Queue a job. The future is its turn. Whatever happens next, call `leave`."""
+    def enter(self, domain: str, priority: int, text: bytes, *, streamed: bool = True) -> Job:
+        """Whatever happens next, call `leave`."""
         if self._jobs[domain] >= MAX_JOBS_PER_DOMAIN:
             raise Unavailable(
                 f'domain "{domain}" has {MAX_JOBS_PER_DOMAIN} requests waiting; retry'
             )
         blocks = self._prefixes.blocks(domain, text) if self._caches else []
         job = Job(domain, priority, time.monotonic_ns(), len(text), blocks, streamed)
-        turn = self._turns[job] = asyncio.get_running_loop().create_future()
         self._jobs[domain] += 1
-        self._scheduler.submit(job)
-        self._release()
-        return job, turn
+        if not self._scheduler.start_now(job):
+            self.turns[job] = asyncio.get_running_loop().create_future()
+            self._scheduler.submit(job)
+            self._release()
+        return job
 
     def first_token(self, job: Job) -> None:
         self._scheduler.first_token(job, now_ns=time.monotonic_ns())
-        self._release()
+        if not self._scheduler.idle:
+            self._release()
 
     def leave(self, job: Job) -> None:
-        del self._turns[job]
+        self.turns.pop(job, None)
         self._jobs[job.domain] -= 1
         self._scheduler.finish(job)
-        self._release()
+        if not self._scheduler.idle:
+            self._release()
 
     def _release(self) -> None:
         for job in self._scheduler.release(now_ns=(now_ns := time.monotonic_ns())):
-            if not self._turns[job].cancelled():
-                self._turns[job].set_result(None)
+            if not self.turns[job].cancelled():
+                self.turns[job].set_result(None)
         if self._timer:
             self._timer.cancel()
             self._timer = None

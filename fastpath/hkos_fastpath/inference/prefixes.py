@@ -5,47 +5,47 @@ text up to its end. So the scheduler compares prompts without seeing them, and t
 have a block in common.
 """
 
-import hashlib
-import os
-from bisect import bisect_left, bisect_right
-from collections import OrderedDict, defaultdict
+from bisect import bisect_right
+from itertools import pairwise
 
 BLOCKS_PER_DOMAIN = 32_768
 WARM_NS = 300 * 10**9
-"""Backends do not say what they evict. After this long, a block is taken to be cold."""
+"""Backends do not say what they evict. After about this long, a block is taken to be cold."""
 
 ENDS = [0]
 """Where blocks end. They grow along the prompt, so a long one costs few hashes."""
 while ENDS[-1] < 1 << 26:
     ENDS.append(ENDS[-1] + max(256, ENDS[-1] // 16))
+_BLOCKS = [slice(*ends) for ends in pairwise(ENDS)]
 
 
 class Prefixes:
     def __init__(self) -> None:
-        self._key = os.urandom(32)
-        self._warm: dict[str, OrderedDict[bytes, int]] = defaultdict(OrderedDict)
+        # For each domain, the blocks seen lately and those seen before that. When the first set is
+        # full or old it becomes the second, so nothing is ever evicted one block at a time.
+        self._warm: dict[str, tuple[set[int], set[int], int]] = {}
 
-    def blocks(self, domain: str, text: bytes) -> list[bytes]:
-        running, view, names = (
-            hashlib.sha256(self._key + domain.encode() + b"\0"),
-            memoryview(text),
-            [],
-        )
-        for n in range(1, bisect_right(ENDS, len(text))):
-            running.update(view[ENDS[n - 1] : ENDS[n]])
-            names.append(running.digest())
+    def blocks(self, domain: str, text: bytes) -> list[int]:
+        # Python hashes bytes by SipHash, under a key that is new in each process.
+        name, names = hash(domain), []
+        for block in _BLOCKS[: bisect_right(ENDS, len(text)) - 1]:
+            names.append(name := hash((name, text[block])))
         return names
 
-    def cached(self, domain: str, blocks: list[bytes], *, now_ns: int) -> int:
+    def cached(self, domain: str, blocks: list[int], *, now_ns: int) -> int:
         """How many of the leading blocks are warm."""
-        warm = self._warm[domain]
-        return bisect_left(blocks, True, key=lambda block: warm.get(block, now_ns) <= now_ns)
+        young, old = self._generations(domain, now_ns)
+        for count, block in enumerate(blocks):
+            if block not in young and block not in old:
+                return count
+        return len(blocks)
 
-    def remember(self, domain: str, blocks: list[bytes], *, now_ns: int) -> None:
-        warm = self._warm[domain]
-        # Last to first, so that a block is never evicted before those that extend it.
-        for block in reversed(blocks):
-            warm[block] = now_ns + WARM_NS
-            warm.move_to_end(block)
-        while len(warm) > BLOCKS_PER_DOMAIN:
-            warm.popitem(last=False)
+    def remember(self, domain: str, blocks: list[int], *, now_ns: int) -> None:
+        self._generations(domain, now_ns)[0].update(blocks)
+
+    def _generations(self, domain: str, now_ns: int) -> tuple[set[int], set[int]]:
+        young, old, since_ns = self._warm.get(domain) or (set(), set(), now_ns - WARM_NS)
+        if len(young) >= BLOCKS_PER_DOMAIN // 2 or now_ns - since_ns >= WARM_NS // 2:
+            young, old = set(), young if now_ns - since_ns < WARM_NS else set()
+            self._warm[domain] = young, old, now_ns
+        return young, old

@@ -11,6 +11,7 @@ Leaders.  Requests that share a cold prefix would each compute it. Instead one l
 
 import heapq
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hkos_fastpath.inference.prefixes import ENDS, Prefixes
@@ -29,16 +30,14 @@ class Job:
     priority: int
     queued_ns: int
     size_bytes: int
-    blocks: list[bytes]
+    blocks: list[int]
     streamed: bool = True
     started_ns: int = 0
     cached_blocks: int = 0
+    cold_bytes: int = 0
+    leads: Sequence[int] = ()
     followers: list["Job"] = field(default_factory=list)
     finished: bool = False
-
-    @property
-    def cold_bytes(self) -> int:
-        return self.size_bytes - ENDS[self.cached_blocks]
 
 
 class Scheduler:
@@ -49,7 +48,7 @@ class Scheduler:
         self._served: dict[str, int] = defaultdict(int)
         self._running: set[Job] = set()
         self._long_prefills: set[Job] = set()
-        self._leaders: dict[bytes, Job] = {}
+        self._leaders: dict[int, Job] = {}
         self._unseen: set[Job] = set()
         """Leaders that have followers, and are not streamed."""
         self._ns_per_byte = SLOWEST_NS_PER_BYTE
@@ -57,11 +56,23 @@ class Scheduler:
         self.wake_ns: int | None = None
         """When to call `release` again, if nothing else has happened by then."""
 
+    def start_now(self, job: Job) -> bool:
+        """Start `job` if nothing waits and nothing would hold it. Otherwise, `submit` it."""
+        if self._queues or self._long_prefills or len(self._running) >= self._slots:
+            return False
+        if self._leader_of(job, job.queued_ns):
+            return False
+        self._start(job, job.queued_ns)
+        return True
+
+    @property
+    def idle(self) -> bool:
+        """Whether `release` has nothing to do."""
+        return not (self._queues or self._unseen)
+
     def submit(self, job: Job) -> None:
         if not self._queues:
             self._window_ends_ns = job.queued_ns + self._window_ns
-        # A domain earns no credit by being idle.
-        self._served[job.domain] = max(self._served[job.domain], self._floor)
         # All jobs age alike, so the heap never needs re-sorting.
         rank, self._arrivals = job.queued_ns - job.priority * self._aging_ns, self._arrivals + 1
         heapq.heappush(self._queues.setdefault(job.domain, []), (rank, self._arrivals, job))
@@ -111,12 +122,17 @@ class Scheduler:
 
     def _turn(self, job: Job, now_ns: int) -> tuple[int, int]:
         level = min(URGENT, job.priority + (now_ns - job.queued_ns) // self._aging_ns)
-        return -level, self._served[job.domain]
+        # A domain earns no credit by being idle.
+        return -level, max(self._served[job.domain], self._floor)
+
+    def _leader_of(self, job: Job, now_ns: int) -> Job | None:
+        job.cached_blocks = self._prefixes.cached(job.domain, job.blocks, now_ns=now_ns)
+        job.cold_bytes = job.size_bytes - ENDS[job.cached_blocks]
+        shared = job.cached_blocks + WORTH_FOLLOWING - 1
+        return self._leaders.get(job.blocks[shared]) if shared < len(job.blocks) else None
 
     def _follow(self, job: Job, now_ns: int) -> bool:
-        job.cached_blocks = self._prefixes.cached(job.domain, job.blocks, now_ns=now_ns)
-        shared = job.cached_blocks + WORTH_FOLLOWING - 1
-        leader = self._leaders.get(job.blocks[shared]) if shared < len(job.blocks) else None
+        leader = self._leader_of(job, now_ns)
         if leader:
             leader.followers.append(job)
             if not leader.streamed:
@@ -126,10 +142,10 @@ class Scheduler:
     def _start(self, job: Job, now_ns: int) -> None:
         self._running.add(job)
         job.started_ns = now_ns
-        self._floor = self._served[job.domain]
-        self._served[job.domain] += job.cold_bytes
-        for block in job.blocks[job.cached_blocks :]:
-            self._leaders.setdefault(block, job)
+        self._floor = max(self._served[job.domain], self._floor)
+        self._served[job.domain] = self._floor + job.cold_bytes
+        job.leads = job.blocks[job.cached_blocks + WORTH_FOLLOWING - 1 :]
+        self._leaders.update(dict.fromkeys(job.leads, job))
         if job.streamed and job.cold_bytes >= LONG_PREFILL_BYTES:
             self._long_prefills.add(job)
 
@@ -137,9 +153,10 @@ class Scheduler:
         """If `job` failed, its prefix is still cold, and the first of its followers will lead."""
         self._long_prefills.discard(job)
         self._unseen.discard(job)
-        for block in job.blocks[job.cached_blocks :]:
+        for block in job.leads:
             if self._leaders.get(block) is job:
                 del self._leaders[block]
+        job.leads = ()
         for follower in job.followers:
             self.submit(follower)
         job.followers.clear()

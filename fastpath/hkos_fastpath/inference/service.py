@@ -43,7 +43,7 @@ class Inference:
             "" if isinstance(backend, Engine) else self._models[call.model].model or call.asked_for
         )
         text = json.encode((name, call.prompt.tools, call.prompt.messages))
-        job, turn = lane.enter(call.domain, call.priority, text)
+        job = lane.enter(call.domain, call.priority, text)
         leading = True
 
         def progress(text: str, tokens: int, reasoning: str = "") -> None:
@@ -54,7 +54,8 @@ class Inference:
             self._report(Progress(call.call, text, max(1, tokens), reasoning))
 
         try:
-            await turn
+            if turn := lane.turns.get(job):
+                await turn
             self._report(Progress(call.call, "", 0))
             reply = await backend.generate(call.prompt, progress)
         finally:
@@ -66,9 +67,10 @@ class Inference:
     async def relay(self, call: Pass) -> Answer:
         server, lane = self._backends[call.model], self._lanes[call.model]
         assert isinstance(server, Upstream), "the engine speaks no API to relay"
-        job, turn = lane.enter(call.domain, call.priority, call.text, streamed=call.stream)
+        job = lane.enter(call.domain, call.priority, call.text, streamed=call.stream)
         try:
-            await turn
+            if turn := lane.turns.get(job):
+                await turn
             self._report(Progress(call.call, "", 0))
             response = await server.send(
                 call.path, call.headers, call.body, limit_is_ours=call.limit_is_ours

@@ -12,9 +12,9 @@ class Desk:
         self.prefixes, self.now, self.jobs = Prefixes(), 0, {}
         self.scheduler = Scheduler(self.prefixes, slots=slots, window_ns=W, aging_ns=AGING)
 
-    def submit(self, name, text=b"short", domain="a", priority=NORMAL):
+    def submit(self, name, text=b"short", domain="a", priority=NORMAL, streamed=True):
         blocks = self.prefixes.blocks(domain, text)
-        self.jobs[name] = Job(domain, priority, self.now, len(text), blocks)
+        self.jobs[name] = Job(domain, priority, self.now, len(text), blocks, streamed)
         self.scheduler.submit(self.jobs[name])
 
     def release(self, at=None):
@@ -131,15 +131,35 @@ def test_a_job_that_is_withdrawn_never_starts():
 
 
 def test_the_index_forgets_by_age_and_by_each_domains_own_quota(monkeypatch):
-    monkeypatch.setattr(prefixes, "BLOCKS_PER_DOMAIN", 25)
+    monkeypatch.setattr(prefixes, "BLOCKS_PER_DOMAIN", 100)
     index = Prefixes()
-    ours, theirs, more = (
-        index.blocks("a", SYSTEM),
-        index.blocks("b", SYSTEM),
-        index.blocks("a", b"m" * 5000),
-    )
-    for domain, blocks in (("a", ours), ("b", theirs), ("a", more)):
-        index.remember(domain, blocks, now_ns=0)
-    assert index.cached("a", ours, now_ns=1) == 25 - len(more)
+    ours, theirs = index.blocks("a", SYSTEM), index.blocks("b", SYSTEM)
+    index.remember("a", ours, now_ns=0)
+    index.remember("b", theirs, now_ns=0)
+    assert index.cached("a", index.blocks("a", SYSTEM[:1100] + b"x" * 900), now_ns=1) == 4
+    for n in range(10):
+        index.remember("a", index.blocks("a", b"%d" % n * 5000), now_ns=1)
+    assert index.cached("a", ours, now_ns=1) == 0
     assert index.cached("b", theirs, now_ns=1) == len(theirs)
     assert index.cached("b", theirs, now_ns=prefixes.WARM_NS) == 0
+
+
+def test_a_leader_that_is_not_streamed_is_followed_at_the_backends_best_pace():
+    desk = Desk()
+    desk.submit("earlier", b"e" * 5000, streamed=False)
+    desk.release()
+    desk.now = 10 * 5000
+    desk.first_token("earlier")
+    for name in ("leader", "follower"):
+        desk.submit(name, SYSTEM, streamed=False)
+    assert (desk.release(), desk.scheduler.wake_ns) == (["leader"], 20 * 5000)
+    assert desk.release(at=20 * 5000) == ["follower"]
+
+
+def test_a_job_starts_at_once_only_if_it_would_have_been_released():
+    desk = Desk(slots=2)
+    jobs = [
+        Job("a", NORMAL, 0, 999, desk.prefixes.blocks("a", c * 999))
+        for c in (b"a", b"a", b"b", b"c")
+    ]
+    assert [desk.scheduler.start_now(job) for job in jobs] == [True, False, True, False]

@@ -118,12 +118,10 @@ class Handle:
     """A task, as the SDK knows it."""
 
     def __init__(self, started: syscalls.Started, route: Route, *, root: bool) -> None:
-        self.id, self.agent, self.domain, self._root = (
-            started.task,
-            started.agent,
-            started.domain,
-            root,
-        )
+        self.id = started.task
+        self.agent = started.agent
+        self.domain = started.domain
+        self._root = root
         route.tasks.add(self.id)
 
     def __repr__(self) -> str:

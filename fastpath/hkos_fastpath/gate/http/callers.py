@@ -88,7 +88,7 @@ class Caller:
 
     def touch(self, task: str, busy: int) -> None:
         """Note that a call on `task` has begun (1) or ended (-1)."""
-        use = self._uses[task] = self._uses.pop(task, _Use())
+        use = self._uses[task] = self._uses.pop(task) if task in self._uses else _Use()
         use.busy, use.at = use.busy + busy, time.monotonic()
         if len(self._uses) > MAX_TASKS_PER_KEY:
             self._close(

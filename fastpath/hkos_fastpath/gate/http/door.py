@@ -50,7 +50,7 @@ class HttpDoor:
 
     async def _app(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         exchange, connection = Exchange(scope, receive, send), scope["state"]["connection"]
-        connection.work = asyncio.current_task()
+        work = connection.work = asyncio.current_task(connection.loop)
         try:
             if not connection.transport.is_closing():
                 await self._serve(exchange)
@@ -62,7 +62,7 @@ class HttpDoor:
             logging.exception("%s failed", scope["path"][:64])
             await _refuse(exchange, Rejected(500, "Unavailable", "the kernel failed; see its log"))
         finally:
-            if connection.work is asyncio.current_task():
+            if connection.work is work:
                 connection.work = None
             # uvicorn is told that the client has gone only on the loop's next turn.
             connection.cycle.disconnected |= connection.transport.is_closing()

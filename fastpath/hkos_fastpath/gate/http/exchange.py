@@ -71,6 +71,7 @@ class Exchange:
         if headers:
             fields += [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
         self.begun = True
+        self.scope["state"]["connection"].cork()
         await self.send({"type": "http.response.start", "status": status, "headers": fields})
         await self.send({"type": "http.response.body", "body": body})
 

@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from msgspec import DecodeError, Raw, json
@@ -23,7 +24,7 @@ from hkos_fastpath.gate.relaying import Passage
 from hkos_fastpath.inference.backend import estimate_tokens
 from hkos_policies.schema import Config
 
-PASSED_HEADERS = (b"anthropic-version", b"anthropic-beta", b"openai-beta")
+PASSED_HEADERS = {b"anthropic-version", b"anthropic-beta", b"openai-beta"}
 _ENDS = re.compile(rb"^event: response\.(in)?complete", re.MULTILINE)
 
 
@@ -127,10 +128,8 @@ class Models:
             # Its time starts now, and not when the standing task's did.
             await caller.adopt(task := conversation or caller.new_guest())
         else:
-            task, guest = (
-                caller.standing or await caller.named(STANDING),
-                conversation or caller.new_guest(),
-            )
+            task = caller.standing or await caller.named(STANDING)
+            guest = conversation or caller.new_guest()
         caller.touch(task, 1)
         try:
             return await self._gate.enter(
@@ -156,13 +155,9 @@ class Models:
     async def _relay(self, entered: Entered, asked: _Asked) -> None:
         exchange = asked.exchange
 
-        async def send(events: bytes) -> None:
-            # A client may refer to a response as soon as it has seen its end.
-            if asked.api == "responses" and passage.relay and _ENDS.search(events):
-                self._keep(entered, asked, passage.relay.outcome().sent)
-            await exchange.stream(events)
-
-        passage = Passage(asked.api, asked.request, _passed(exchange), send)
+        passage = Passage(asked.api, asked.request, _passed(exchange), exchange.stream)
+        if asked.api == "responses":
+            passage.send = partial(self._keep_and_send, entered, asked, passage)
         try:
             answer = await self._gate.relaying.relay(entered, passage)
         except KernelError as error:
@@ -177,10 +172,8 @@ class Models:
 
     async def _translate(self, entered: Entered, asked: _Asked) -> None:
         api, request, exchange = APIS[asked.api], asked.request, asked.exchange
-        call, writer = (
-            LlmInfer(api.to_prompt(request), request.model, request.stream),
-            api.writer(request),
-        )
+        call = LlmInfer(api.to_prompt(request), request.model, request.stream)
+        writer = api.writer(request)
         if not request.stream:
             body = writer.whole(await self._gate.inferring.llm_infer(entered, call))
             self._keep(entered, asked, body)
@@ -200,6 +193,14 @@ class Models:
         finally:
             events.put_nowait(None)
             await sending
+
+    async def _keep_and_send(
+        self, entered: Entered, asked: _Asked, passage: Passage, events: bytes
+    ) -> None:
+        # A client may refer to a response as soon as it has seen its end.
+        if passage.relay and _ENDS.search(events):
+            self._keep(entered, asked, passage.relay.outcome().sent)
+        await asked.exchange.stream(events)
 
     def _keep(self, entered: Entered, asked: _Asked, sent: bytes) -> None:
         if asked.api == "responses":
@@ -229,9 +230,9 @@ def _aside(body: bytes) -> _Aside:
 
 
 def _passed(exchange: Exchange) -> dict[str, str]:
-    return {
-        name.decode(): exchange.header(name) for name in PASSED_HEADERS if name in exchange.headers
-    }
+    if PASSED_HEADERS.isdisjoint(exchange.headers):
+        return {}
+    return {name.decode(): exchange.header(name) for name in PASSED_HEADERS & {*exchange.headers}}
 
 
 async def _answer(exchange: Exchange, answer: Answer) -> None:

@@ -7,10 +7,10 @@ import asyncio
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
 MAX_CONNECTIONS = 8192
@@ -22,10 +22,27 @@ STALL_S = 60
 _FULL = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
 
+class _Corked:
+    """Stands in for a response's transport, for its first two writes."""
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self._cycle, self._transport, self._head = cycle, cycle.transport, b""
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._cycle.transport = self._transport
+            self._transport.write(self._head + data)
+        self._head = data
+
+    def close(self) -> None:
+        self._transport.close()
+
+
 class Connection(HttpToolsProtocol):
     work: asyncio.Task[Any] | None = None
     """What to cancel if the client leaves."""
     stalled_since: float | None = None
+    idle_since: float | None = None
     _head_bytes: int | None = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -36,7 +53,7 @@ class Connection(HttpToolsProtocol):
             transport.close()
 
     def data_received(self, data: bytes) -> None:
-        self.stalled_since = self.stalled_since or time.monotonic()
+        self.stalled_since, self.idle_since = self.stalled_since or time.monotonic(), None
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         super().data_received(data)
@@ -50,6 +67,17 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._head_bytes, self.stalled_since = 0, None
         super().on_message_complete()
+
+    def cork(self) -> None:
+        """Send the head of this response in one packet with its body."""
+        self.cycle.transport = cast(asyncio.Transport, _Corked(self.cycle))
+
+    def on_response_complete(self) -> None:
+        if self.pipeline or self.transport.is_closing():
+            return super().on_response_complete()
+        # uvicorn would arm a timer for every response. The sweep does for all of them.
+        self.idle_since = time.monotonic()
+        return self.flow.resume_reading()
 
     def pause_writing(self) -> None:
         self.stalled_since = time.monotonic()
@@ -94,7 +122,10 @@ class Server:
         self._sweep()
 
     def _sweep(self) -> None:
+        now = time.monotonic()
         for connection in self.connections:
-            if time.monotonic() - (connection.stalled_since or float("inf")) > STALL_S:
+            if now - (connection.stalled_since or now) > STALL_S:
                 connection.transport.abort()
+            elif now - (connection.idle_since or now) > KEEP_ALIVE_S:
+                connection.transport.close()
         asyncio.get_running_loop().call_later(STALL_S / 10, self._sweep)

@@ -7,6 +7,7 @@ thread and back, which by itself takes about as much CPU as all the rest of a re
 import asyncio
 import time
 from collections import deque
+from functools import lru_cache
 from typing import cast
 from urllib.parse import quote, urlsplit
 
@@ -28,15 +29,11 @@ class PlainPool:
         self.idle: list[_Connection] = []
 
     async def post(self, path: str, headers: dict[str, str], body: bytes) -> Response:
-        lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-        if lines.count("\n") != len(headers) or lines.count("\r") != len(headers):
-            raise Unavailable("a header for the model server is malformed")
-        lines += "accept-encoding: identity\r\n"
-        head = f"POST {self._prefix}{path} HTTP/1.1\r\nhost: {self._host}\r\n{lines}"
+        head = _head(self._prefix + path, self._host, *headers.items())
         while self.idle and self.idle[-1].transport.is_closing():
             self.idle.pop()
         connection = self.idle.pop() if self.idle else await self._connect()
-        connection.begin(b"%bcontent-length: %d\r\n\r\n%b" % (head.encode(), len(body), body))
+        connection.begin(b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body))
         try:
             while not connection.status:
                 await connection.news()
@@ -57,6 +54,15 @@ class PlainPool:
         except OSError as fault:
             raise broken(fault, NotSent) from None
         return made[1]
+
+
+@lru_cache(256)
+def _head(path: str, host: str, *headers: tuple[str, str]) -> bytes:
+    lines = [f"POST {path} HTTP/1.1", f"host: {host}", "accept-encoding: identity"]
+    lines += (f"{name}: {value}" for name, value in headers)
+    if not all(map(str.isprintable, lines)):
+        raise Unavailable("a header for the model server is malformed")
+    return "".join(f"{line}\r\n" for line in lines).encode()
 
 
 class _Connection(asyncio.Protocol, Response):
