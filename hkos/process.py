@@ -48,7 +48,7 @@ async def run(boot: Boot, layers: list[ModuleType]) -> None:
             await serving()
         # Calls make almost no cycles, so the collector need not look at them so often.
         gc.freeze()
-        gc.set_threshold(50_000)
+        gc.set_threshold(5000)
         os.write(boot.ready_fd, b".")
         cut = asyncio.Event()
         asyncio.get_running_loop().add_reader(0, cut.set)

@@ -15,6 +15,7 @@ from hkos_fastpath.gate.http.callers import Caller, Callers
 from hkos_fastpath.gate.http.exchange import MAX_BODY_BYTES, Exchange, Rejected, status_of
 from hkos_fastpath.gate.http.models import Models
 from hkos_fastpath.gate.http.server import Server
+from hkos_fastpath.gate.mcp.door import McpDoor
 from hkos_policies.schema import Config
 
 MAX_BYTES_IN_FLIGHT = 1 << 30
@@ -27,6 +28,7 @@ class HttpDoor:
     def __init__(self, gate: Gate, config: Config, background: Background) -> None:
         self._gate, self._server, self._callers = gate, Server(self._app), Callers(gate, background)
         self._models = models = Models(gate, config)
+        mcp = McpDoor(gate, config)
         self._routes: dict[tuple[str, str], Route] = {
             **{
                 ("POST", f"/v1{api.PATH}"): partial(models.generate, name)
@@ -34,6 +36,7 @@ class HttpDoor:
             },
             ("POST", "/v1/messages/count_tokens"): models.count,
             ("POST", "/v1/embeddings"): models.embed,
+            **{(method, "/mcp"): mcp.serve for method in ("GET", "POST", "DELETE")},
         }
         self._closing = False
 
@@ -49,7 +52,8 @@ class HttpDoor:
         return going
 
     async def _app(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        exchange, connection = Exchange(scope, receive, send), scope["state"]["connection"]
+        exchange = Exchange(scope, receive, send)
+        connection = exchange.connection
         work = connection.work = asyncio.current_task(connection.loop)
         try:
             if not connection.transport.is_closing():

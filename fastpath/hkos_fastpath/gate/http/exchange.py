@@ -5,6 +5,7 @@ from typing import Any
 
 from hkos.abi.errors import KernelError
 from hkos_fastpath.calls import RATE_LIMITED
+from hkos_fastpath.gate.http.server import Connection
 
 MAX_BODY_BYTES = 32 << 20
 
@@ -29,7 +30,7 @@ def status_of(error: KernelError) -> tuple[int, str]:
 
 
 class Exchange:
-    __slots__ = ("begun", "headers", "receive", "scope", "send")
+    __slots__ = ("begun", "connection", "headers", "receive", "scope", "send")
 
     def __init__(
         self,
@@ -39,6 +40,7 @@ class Exchange:
     ) -> None:
         self.scope, self.receive, self.send = scope, receive, send
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.connection: Connection = scope["state"]["connection"]
         self.begun = False
 
     def header(self, name: bytes) -> str:
@@ -54,6 +56,9 @@ class Exchange:
     async def body(self) -> bytes:
         if self.headers.get(b"content-encoding", b"identity") != b"identity":
             raise Rejected(415, "Invalid", "content-encoding is not supported; send plain JSON")
+        # uvicorn stops reading at 64 KB, so whatever is whole by now is within the limit.
+        if (whole := self.connection.whole_body()) is not None:
+            return whole
         chunks, size = [], 0
         while int(self.headers.get(b"content-length", 0)) <= MAX_BODY_BYTES:
             message = await self.receive()
@@ -67,11 +72,13 @@ class Exchange:
     async def reply(
         self, status: int, body: bytes, headers: Mapping[str, str] | None = None
     ) -> None:
+        self.begun = True
+        usual = status == 200 and not headers and self.scope["method"] == "POST"
+        if usual and self.connection.reply_at_once(body):
+            return
         fields = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         if headers:
             fields += [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
-        self.begun = True
-        self.scope["state"]["connection"].cork()
         await self.send({"type": "http.response.start", "status": status, "headers": fields})
         await self.send({"type": "http.response.body", "body": body})
 

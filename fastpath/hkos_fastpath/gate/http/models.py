@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -140,7 +140,7 @@ class Models:
             if guest in caller.session.tasks:
                 caller.touch(guest, 0)
 
-    async def _generate(self, entered: Entered, asked: _Asked) -> None:
+    def _generate(self, entered: Entered, asked: _Asked) -> Awaitable[None]:
         agent, model = entered.task.agent, self._models[entered.resource]
         for kind in asked.request.provider_tools:
             if kind not in self._agents[agent].provider_tools:
@@ -148,9 +148,9 @@ class Models:
                     f'the provider would run the tool "{kind[:64]}", out of the kernel\'s sight;'
                     f" leave it out, or list it in provider_tools under [agents.{agent}]"
                 )
-        await (self._relay if model.url and model.api == asked.api else self._translate)(
-            entered, asked
-        )
+        if model.url and model.api == asked.api:
+            return self._relay(entered, asked)
+        return self._translate(entered, asked)
 
     async def _relay(self, entered: Entered, asked: _Asked) -> None:
         exchange = asked.exchange

@@ -7,10 +7,10 @@ import asyncio
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, cast
+from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
 MAX_CONNECTIONS = 8192
@@ -19,23 +19,8 @@ KEEP_ALIVE_S = 120
 STALL_S = 60
 """How long a client may take to send a request, or may leave its answer unread."""
 
+_OK = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
 _FULL = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
-
-
-class _Corked:
-    """Stands in for a response's transport, for its first two writes."""
-
-    def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle, self._transport, self._head = cycle, cycle.transport, b""
-
-    def write(self, data: bytes) -> None:
-        if self._head:
-            self._cycle.transport = self._transport
-            self._transport.write(self._head + data)
-        self._head = data
-
-    def close(self) -> None:
-        self._transport.close()
 
 
 class Connection(HttpToolsProtocol):
@@ -68,9 +53,19 @@ class Connection(HttpToolsProtocol):
         self._head_bytes, self.stalled_since = 0, None
         super().on_message_complete()
 
-    def cork(self) -> None:
-        """Send the head of this response in one packet with its body."""
-        self.cycle.transport = cast(asyncio.Transport, _Corked(self.cycle))
+    def whole_body(self) -> bytes | None:
+        """The request's body, if all of it is here already, as a small one is."""
+        return None if self.cycle.more_body or self.pipeline else bytes(self.cycle.body)
+
+    def reply_at_once(self, body: bytes) -> bool:
+        """Send JSON with 200 in one write, if nothing about this exchange is out of the usual."""
+        cycle = self.cycle
+        if self.pipeline or self.flow.write_paused or cycle.disconnected or not cycle.keep_alive:
+            return False
+        cycle.response_started = cycle.response_complete = True
+        self.transport.write(_OK % (len(body), body))
+        self.on_response_complete()
+        return True
 
     def on_response_complete(self) -> None:
         if self.pipeline or self.transport.is_closing():
