@@ -5,7 +5,6 @@ and an HMAC key. The digest is keyed, so once the slot is destroyed the log says
 payload. It is also the nonce, so one payload has one sealed form and is stored once.
 """
 
-import hmac
 import os
 from collections import ChainMap
 from contextlib import suppress
@@ -13,6 +12,8 @@ from typing import Any
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.hmac import HMAC
 
 from hkos.abi.core import Payloads
 from hkos.abi.records import Sealed
@@ -26,10 +27,11 @@ REMEMBERED_KEYS, REMEMBERED_PAYLOADS = 10_000, 100_000
 
 class _Key:
     def __init__(self, material: bytes) -> None:
-        self.cipher, self._digest_key = AESGCM(material[:32]), material[32:]
+        self.cipher, self._keyed = AESGCM(material[:32]), HMAC(material[32:], SHA256())
 
     def digest(self, plain: bytes) -> bytes:
-        return hmac.digest(self._digest_key, plain, "sha256")[:16]
+        (running := self._keyed.copy()).update(plain)
+        return running.finalize()[:16]
 
 
 class Vault:

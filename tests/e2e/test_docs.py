@@ -25,7 +25,7 @@ def test_the_reference_lists_every_syscall_event_and_key():
     for event in get_args(records.AnyEvent):
         (row,) = re.findall(rf"^\| `{event.__name__}` \|.*", text, re.MULTILINE)
         assert all(f"`{field}`" in row for field in event.__struct_fields__), row
-    text = (DOCS / "configuration.md").read_text()
+    text = (DOCS / "configuration.md").read_text() + (DOCS / "mcp.md").read_text()
     for table in (schema.Kernel, *loader.SECTIONS.values()):
         assert [key for key in table.__struct_fields__ if f"`{key}`" not in text] == []
 

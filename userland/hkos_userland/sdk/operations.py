@@ -8,7 +8,7 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack
 from msgspec import ValidationError, convert, json, to_builtins
 
 from hkos.abi import syscalls
-from hkos.abi.chat import Message, Prompt, Reply
+from hkos.abi.chat import Effort, Message, Prompt, Reply
 from hkos.abi.errors import Invalid
 
 R = TypeVar("R")
@@ -55,6 +55,8 @@ class Options(TypedDict, total=False):
     top_p: float | None
     seed: int | None
     stop: Sequence[str] | str
+    effort: Effort | None
+    parallel_tool_calls: bool
 
 
 def ctx_alloc(**narrowing: Unpack[Narrowing]) -> Operation[syscalls.Started]:
