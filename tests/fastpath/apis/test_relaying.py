@@ -458,3 +458,15 @@ async def test_the_previous_response_is_echoed(stream: bool) -> None:
     assert {received("responses", s, stream).previous_response_id for s in (relayed, written)} == {
         "r"
     }
+
+
+async def test_parts_that_a_backend_does_not_number_are_numbered() -> None:
+    message = {"type": "message", "id": "m", "role": "assistant", "content": []}
+    part = [
+        {"type": "response.content_part.added", "item_id": "m", "part": {"type": "output_text"}},
+        {"type": "response.output_text.delta", "item_id": "m", "delta": "hi"},
+    ]
+    relayed = relay("responses")
+    await relayed.event(encode({"type": "response.output_item.added", "item": message}))
+    sent = b"".join([await relayed.event(encode(event)) for event in part * 2])
+    assert [json.loads(data)["content_index"] for data in datas(sent)] == [0, 0, 1, 1]

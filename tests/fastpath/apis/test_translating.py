@@ -455,3 +455,14 @@ def test_the_benchmark_sees_a_change_of_meaning(
     assert translation.run(options).figures == {"requests": 2, "checks": 72, "mismatches": 0}
     monkeypatch.setattr(turns, "text_of", lambda *_: "something else")
     assert translation.run(options).figures["mismatches"] > 0
+
+
+def test_the_latest_effort_that_a_message_sets_is_the_one_asked_for() -> None:
+    def note(**config: str) -> Json:
+        return {"role": "system", "content": "Think.", "output_config": config}
+
+    history = [{"role": "user", "content": "hi"}, note(effort="low"), note(effort="high"), note()]
+    asked = request("messages", history, output_config={"effort": "medium"})
+    assert APIS["messages"].to_prompt(asked).effort == "high"
+    with pytest.raises(Invalid, match="pace"):
+        APIS["messages"].to_prompt(request("messages", [*history, note(pace="slow")]))

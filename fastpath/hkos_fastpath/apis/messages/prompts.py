@@ -27,13 +27,18 @@ def to_prompt(request: Request) -> Prompt:
     top = requests.opened(request, "messages")
     system = _parts(top, "system")
     messages = [turns.turn("system", system)] if system else []
+    latest_effort = None
     for message in top.each("messages"):
+        config = message.inside("output_config")
+        latest_effort = config.take("effort", str) or latest_effort
+        config.close()
         messages += _read_message(message)
     if messages[-1]["role"] == "assistant":
         raise untranslatable("messages", "a last turn by the assistant, to be continued")
     config, choice = top.inside("output_config"), top.inside("tool_choice")
     format = config.inside("format") if "format" in config else top.inside("output_format")
-    effort = _effort(top.inside("thinking"))
+    by_budget = _effort(top.inside("thinking"))
+    effort = config.take("effort", str) or by_budget
     prompt = turns.prompt(
         messages,
         tools=[_read_tool(tool) for tool in top.each("tools")],
@@ -44,7 +49,7 @@ def to_prompt(request: Request) -> Prompt:
         temperature=top.take("temperature", float),
         top_p=top.take("top_p", float),
         stop=top.take("stop_sequences", list[str]),
-        effort=config.take("effort", str) or effort,
+        effort=latest_effort or effort,
     )
     format.close(unless={"type": ["json_schema"]})
     config.close("task_budget")

@@ -50,6 +50,7 @@ class Slot:
         self.item = item
         self.is_call = items.is_call(item)
         self.done = False
+        self.parts = 0
         self.pieces: list[str] = []
 
     @property

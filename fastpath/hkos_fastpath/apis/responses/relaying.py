@@ -18,6 +18,7 @@ from hkos_fastpath.apis.verdicts import amended, verdict
 from hkos_fastpath.apis.wording import explanation, unfinished
 
 _OF_CALLS = ("function_call", "custom_tool_call", "shell_call", "apply_patch")
+_OF_PARTS = ("response.content_part.", "response.output_text.", "response.reasoning_text.")
 
 
 class Relay:
@@ -53,6 +54,10 @@ class Relay:
                 for held in self._draft.slots:
                     out += await self._release(held, streaming=True)
                 self._sent[slot] = len(self._sent)
+            if event["type"].startswith(_OF_PARTS):
+                # llama-server does not number parts, and the official client needs that.
+                slot.parts += event["type"] == "response.content_part.added"
+                event.setdefault("content_index", max(slot.parts - 1, 0))
             out.append(event | {"output_index": self._sent[slot]})
         return self._sequence.frame(out)
 
