@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, json
 
+MAX_MESSAGES = 20_000
+
 Message = dict[str, Any]
 """One turn, in the form of OpenAI's Chat Completions, with what that form lacks: a tool's turn may
 hold images and say `is_error`, and a model's may have `reasoning_content` and `reasoning_seal`."""
@@ -26,7 +28,7 @@ class ToolSpec(Struct, frozen=True, tag_field="type", tag="function"):
 
 
 class Prompt(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     tools: list[ToolSpec] = []
     tool_choice: str = "auto"
     """`auto`, `none`, `required`, or the name of the one tool that must be called."""

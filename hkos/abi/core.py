@@ -222,7 +222,7 @@ class Note(Struct, frozen=True, array_like=True):
 
 
 class Notes(ToAudit[None], frozen=True):
-    """Records of hot calls. Answers once they have their place in the log."""
+    """Records of hot calls. Answers once they are on disk."""
 
     notes: list[Note]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from hkos.abi.errors import Denied, OverBudget, Refusal
-from hkos.abi.policy import Limits, Right, Unit, covers
+from hkos.abi.policy import Limits, Right, Unit
 
 Labels = dict[str, str]
 """Each label, such as `untrusted`, with the call that brought it in."""
@@ -43,13 +43,13 @@ class Rights:
 
     def __init__(self, capabilities: Iterable[Capability]) -> None:
         self._named = {(held.right, held.resource): held for held in capabilities}
-        self._patterns = [held for held in self._named.values() if held.resource[-1:] == "*"]
+        self._stems = sorted({len(name) - 1 for _, name in self._named if name[-1:] == "*"})
 
     def find(self, right: Right, resource: str) -> Capability | None:
         if held := self._named.get((right, resource)):
             return held
-        for held in self._patterns:
-            if held.right == right and covers(held.resource, resource):
+        for length in self._stems:
+            if held := self._named.get((right, f"{resource[:length]}*")):
                 return held
         return None
 

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import socket
+import stat
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,7 @@ from hkos.supervisor import status
 from hkos.supervisor.keeper import STOP_S, Keeper
 from hkos.supervisor.plan import Plan
 from hkos_policies.loader import listen_address
+from hkos_policies.problems import ConfigError
 from hkos_policies.schema import Config
 
 BACKLOG = 4096
@@ -89,6 +91,9 @@ class Supervisor:
 
 def _claim(home: Home) -> int:
     """Returns the lock that the kernel's processes will share."""
+    shared = home.root.exists() and home.root.stat().st_mode & stat.S_ISVTX
+    if shared or home.root in (Path.home(), *Path.home().parents):
+        raise ConfigError(f"HKOS_HOME is {home.root}, and would be made private; name a new folder")
     os.umask(0o077)
     # The usual soft limit of 1,024 descriptors is fewer than 500 streams need.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

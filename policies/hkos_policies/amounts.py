@@ -22,6 +22,8 @@ def limit(written: Amount, unit: Unit) -> Limit:
             f'{written!r} is no budget; write a total from 0 to 10^12, such as 1000, or "1000/hour"'
             ' or "1000/day"'
         )
+    if unit == "tokens" and isinstance(written, str) and "." in written:
+        raise ConfigError(f"{written!r} has a point in it; write tokens as plain digits")
     amount = int(Decimal(found[1]) * (SCALE if unit == "risk" else 1))
     return Limit(amount, WINDOWS_S[found[2]] * 10**9 if found[2] else None)
 

@@ -85,6 +85,10 @@ def _refuse_strangers(entry: dict[str, Any], kind: type[Table]) -> None:
 def _table(entry: object, kind: type[T]) -> T:
     if not isinstance(entry, dict):
         raise ConfigError("this must be a table of keys, under a [header] of its own")
+    if any(isinstance(entry[key], dict) for key in entry.keys() - {*kind.__struct_fields__}):
+        raise ConfigError(
+            'it holds an unknown table; quote a name with a dot, as [models."gpt-4.1"]'
+        )
     _refuse_strangers(entry, kind)
     if isinstance(entry.get("shares"), list):
         with at("shares"):

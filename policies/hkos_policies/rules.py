@@ -6,6 +6,7 @@ the half. The core gives a rule only doubles, so its literals and sizes must be 
 
 import re
 import sys
+from collections.abc import Iterator
 from itertools import accumulate
 from types import ModuleType
 
@@ -15,15 +16,18 @@ MAX_TOKENS = 500
 MAX_NESTING = 16
 """The evaluator recurses without a guard, so a deeper rule could crash the core."""
 
-MACROS = {"all", "exists", "exists_one", "map", "filter"}
+MACROS = {"all", "exists", "exists_one"}
+"""Not `map` or `filter`: they take quadratic time, and an agent chooses the list's length."""
 FUNCTIONS = {
     *("has", "size", "double", "string", "timestamp", "duration"),
     *("contains", "startsWith", "endsWith", "matches", *MACROS),
 }
 
 _TOKEN = re.compile(
-    r"""[rR](?:"[^"]*"|'[^']*')|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|//.*"""
-    r"|[A-Za-z_]\w*|0[xX]\w+|\d*\.?\d+(?:[eE][-+]?\d+)?|[<>=!]=|&&|\|\||\S"
+    r'[rR]?""".*?"""|' + r"[rR]?'''.*?'''|"
+    r"""[rR](?:"[^"]*"|'[^']*')|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|//[^\n]*"""
+    r"|[A-Za-z_]\w*|0[xX]\w+|\d*\.?\d+(?:[eE][-+]?\d+)?|[<>=!]=|&&|\|\||\S",
+    re.DOTALL,
 )
 
 
@@ -37,11 +41,12 @@ def prepare(written: float | str) -> str:
     if len(tokens) > MAX_TOKENS or max(depths, default=0) > MAX_NESTING:
         raise ConfigError(f"a rule may have {MAX_TOKENS} tokens, nested {MAX_NESTING} deep")
     variables = _variables(written)
+    rewritten = " ".join(_rewrite(tokens))
     known = {"args"} | {tokens[n + 2] for n, token in enumerate(tokens[:-2]) if token in MACROS}
     if strangers := sorted(set(variables) - known):
         raise unknown("name", strangers[0], [*known, "true", "false"])
-    padded = ["", "", *tokens, ""]
-    return " ".join(_rewrite(*padded[n : n + 4]) for n in range(len(tokens)))
+    _variables(rewritten)
+    return rewritten
 
 
 def _variables(rule: str) -> list[str]:
@@ -54,14 +59,22 @@ def _variables(rule: str) -> list[str]:
         raise ConfigError(f"not a CEL expression: {error}") from None
 
 
-def _rewrite(earlier: str, before: str, token: str, after: str) -> str:
-    if token == "%":
-        raise ConfigError("numbers in a rule are doubles, which have no %")
-    if after == "(" and token.isidentifier() and token != "in":
-        if token not in FUNCTIONS:
+def _rewrite(tokens: list[str]) -> Iterator[str]:
+    indexing = [False]
+    """For each open square bracket, whether it is an index and not a list."""
+    for before, token, after in zip(["", *tokens], tokens, [*tokens[1:], ""], strict=False):
+        called = after == "(" and token.isidentifier() and token != "in"
+        if token == "[":
+            indexing.append(before != "in" and (before.isidentifier() or before in (")", "]")))
+        elif token == "]":
+            indexing.pop()
+        elif token == "%":
+            raise ConfigError("numbers in a rule are doubles, which have no %")
+        elif called and token not in FUNCTIONS:
             raise unknown("function", token, FUNCTIONS)
-        return "length" if token == "size" else token
-    is_index = (
-        before == "[" and earlier != "in" and (earlier.isidentifier() or earlier in (")", "]"))
-    )
-    return f"{token}.0" if token.isdigit() and int(token) < 2**53 and not is_index else token
+        elif (called and token == "size") or (token.isdigit() and int(token) < 2**53):
+            if not indexing[-1]:
+                token = "length" if called else f"{token}.0"
+            elif (before, after) != ("[", "]"):
+                raise ConfigError("numbers in a rule are doubles, so an index cannot be computed")
+        yield token

@@ -12,8 +12,8 @@ from hkos.abi import records as ev
 from hkos.abi.core import Grant, Lease
 from hkos.abi.errors import InDoubt, Invalid, OverBudget, Refusal, Unavailable
 from hkos.abi.policy import Limits, Policy, ToolRule, closest, show
-from hkos.abi.tasks import Task
-from hkos_tcb.budgets import Budgets
+from hkos.abi.tasks import Task, gone
+from hkos_tcb.budgets import Account, Budgets
 from hkos_tcb.invariant import invariant
 from hkos_tcb.pricing import price
 
@@ -52,6 +52,8 @@ class Admission:
         """`asked` has no price yet: that comes from the policy, never from the caller."""
         if first := self.by_key.get(asked.key or "") or self.open.get(call):
             return _repeat(first, asked)
+        if self.risk.closed(asked.limits):
+            return gone("that made this call")
         if isinstance(risk := self.price(asked.tool, args), Refusal):
             return risk
         room = self.risk.tightest(asked.limits, now_ns)
@@ -85,6 +87,9 @@ class Admission:
     def decide_lease(self, call: Lease, limits: Limits, *, now_ns: int) -> tuple[ev.Leased, Grant]:
         """Never refuses: it grants what there is, and says which level is tightest."""
         unused = (self.leases[call.task][1].held if call.task in self.leases else 0) - call.used
+        if self.tokens.closed(limits):
+            held = max(0, min(unused, call.want))
+            return ev.Leased(limits, call.used, held), Grant(held, "", "its task has ended")
         if (room := self.tokens.tightest(limits, now_ns)) is None:
             return ev.Leased(limits, call.used, call.want), Grant(call.want)
         most = max(0, room[0] + unused)
@@ -113,10 +118,14 @@ class Admission:
                 self.suspended.pop(tool, None)
             case ev.Suspended(tool=tool, digest=digest):
                 self.suspended[tool] = digest
+            case ev.TaskStarted(task=task):
+                for budgets in (self.risk, self.tokens):
+                    if f"task {task.id}" in task.limits[budgets.unit]:
+                        budgets.accounts.setdefault(f"task {task.id}", Account())
             case ev.TaskEnded(tasks=tasks) | ev.KeyRevoked(tasks=tasks):
-                for task in tasks:
-                    self.risk.accounts.pop(f"task {task}", None)
-                    self.tokens.accounts.pop(f"task {task}", None)
+                for level in (f"task {id}" for id in tasks):
+                    self.risk.accounts.pop(level, None)
+                    self.tokens.accounts.pop(level, None)
 
     def _advance(self, call: str, state: str) -> Effect:
         invariant(call in self.open and state in NEXT[self.open[call].state], "permit")

@@ -25,7 +25,6 @@ from hkos_tcb.vault import Vault
 LINGER_S = 0.005
 """How long a record that nobody waits for may stay in memory."""
 SIGN_EVERY_S = 1.0
-MAX_BACKLOG, MAX_BACKLOG_BYTES = 5_000, 16 << 20
 
 
 class Audit:
@@ -58,9 +57,7 @@ class Audit:
             if not (isinstance(note.record.event, HotEvent) and 0 <= slot < self._vault.slots):
                 raise Invalid("the fast path may record hot calls only, under a key that exists")
             self._place(replace(note.record, sealed=self._vault.seal(slot, note.payloads)))
-        if len(self._lines) > MAX_BACKLOG or self._vault.backlog_bytes > MAX_BACKLOG_BYTES:
-            # The disk is behind. Answering late is what slows the fast path down.
-            await self._flushed()
+        await self._flushed()
 
     async def seal(self, call: core.Seal) -> tuple[int, Sealed]:
         slot = self._vault.slot_for(call.task) if call.slot is None else call.slot

@@ -39,11 +39,15 @@ class Budgets:
     def tightest(self, limits: Limits, now_ns: int) -> tuple[int, str] | None:
         """What is left at the level that has least, and that level. None if none has a limit."""
         left = (
-            (max(0, limit.amount - self.accounts.get(level, _UNUSED).used(limit, now_ns)), level)
-            for level, limit in limits.items()
+            (max(0, limit.amount - self.accounts[level].used(limit, now_ns)), level)
+            for level, limit in self._open(limits).items()
             if limit.amount is not None
         )
         return min(left, default=None)
+
+    def closed(self, limits: Limits) -> bool:
+        """Whether one of these levels is a task that has ended."""
+        return len(self._open(limits)) < len(limits)
 
     def shortfall(self, limits: Limits, left: int, level: str) -> str:
         limit = limits[level]
@@ -55,15 +59,15 @@ class Budgets:
         # Recovery replays through here too, so this never refuses.
         room = self.tightest(limits, at_ns)
         invariant(room is None or amount <= room[0], "budget")
-        for level in limits:
+        for level in self._open(limits):
             self.accounts[level].reserved += amount
 
     def settle(self, limits: Limits, *, reserved: int, spent: int, at_ns: int) -> None:
-        for level in limits:
-            # A task's own account goes with the task.
-            if account := self.accounts.get(level):
-                account.reserved -= reserved
-                account.spend(spent, at_ns)
+        for level in self._open(limits):
+            self.accounts[level].reserved -= reserved
+            self.accounts[level].spend(spent, at_ns)
 
-
-_UNUSED = Account()
+    def _open(self, limits: Limits) -> Limits:
+        # A task's account lasts as long as the task. In micro mode, a charge that was decided
+        # while it lived can follow its end in the log.
+        return {k: v for k, v in limits.items() if k in self.accounts or not k.startswith("task ")}

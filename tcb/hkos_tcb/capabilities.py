@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from hkos.abi import records as ev
 from hkos.abi.core import Start
 from hkos.abi.errors import Denied, Invalid, Refusal
-from hkos.abi.policy import AgentRule, Limit, Policy, show
+from hkos.abi.policy import AgentRule, Limit, Policy, covers, show
 from hkos.abi.tasks import Capability, Rights, Task, check, gone
 from hkos_tcb.invariant import invariant
 
@@ -119,8 +119,13 @@ class Capabilities:
             if rule is None or rule.domain != task.domain:
                 self._drop([task.id])
                 continue
-            granted = Rights(_granted(rule))
-            kept = [held for held in task.capabilities if granted.find(held.right, held.resource)]
+            kept = [
+                replace(held, resource=name if covers(held.resource, name) else held.resource)
+                for held in task.capabilities
+                for name in rule.grants.get(held.right, ())
+                if covers(held.resource, name) or covers(name, held.resource)
+            ]
+            kept = list(dict.fromkeys(kept))
             limits = {unit: levels | rule.limits[unit] for unit, levels in task.limits.items()}
             context = _least(task.context_tokens, rule.context_tokens)
             bounded = replace(

@@ -36,6 +36,7 @@ class Ledger:
         self.entries: dict[str, Entry] = {}
         self.checkpoints: dict[str, Checkpoint] = {}
         self._lines: dict[str, list[Checkpoint]] = {}
+        self._written_by: dict[str, list[Checkpoint]] = {}
         self._latest: dict[str, str] = {}
 
     def get(self, key: str) -> Entry:
@@ -56,6 +57,8 @@ class Ledger:
         mine = point and (point.state.writer == task.id or not task.ancestors)
         if not (point and mine and point.owner == f"{task.domain}/{task.agent}/"):
             return Invalid.because(f'this task has no checkpoint "{id}"; pass what checkpoint gave')
+        if point.state.writer == task.id and self._lines[task.id] is not point.line:
+            return Invalid.because("this task has gone on from another's checkpoint since that one")
         keys, rights = self._undo(point), Rights(task.capabilities)
         if barred := next((key for key in keys if not rights.find("write", key)), None):
             return Denied.because(f'restoring would write "{barred}", which this task may not')
@@ -79,17 +82,21 @@ class Ledger:
                     self._put(key, replace(undo[key], version=version, writer=record.task))
 
     def _undo(self, point: Checkpoint) -> dict[str, Entry]:
-        """What to put back. A key that some other task has written since is left alone."""
         undo: dict[str, Entry] = {}
         for later in reversed(point.line):
             undo |= later.before
             if later is point:
                 break
-        ours = (k for k in undo if self._lines.get(self.entries[k].writer) is point.line)
-        return {key: undo[key] for key in ours}
+        return undo
 
     def _put(self, key: str, entry: Entry) -> None:
         invariant(entry.version == self.version + 1, "versions rise")
-        if (line := self._lines.get(entry.writer)) and key.startswith(line[-1].owner):
+        line, earlier = self._lines.get(entry.writer), self._written_by.pop(key, None)
+        if earlier is not line:
+            # Putting this key back would now undo another task's write.
+            for point in earlier or ():
+                point.before.pop(key, None)
+        if line and key.startswith(line[-1].owner):
             line[-1].before.setdefault(key, self.get(key))
+            self._written_by[key] = line
         self.entries[key], self.version = entry, entry.version

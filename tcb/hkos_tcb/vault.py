@@ -50,10 +50,6 @@ class Vault:
     def slots(self) -> int:
         return self._keys_end // SLOT_BYTES
 
-    @property
-    def backlog_bytes(self) -> int:
-        return self._end - self.payloads.size
-
     def slot_for(self, task: str) -> int:
         """The slot that `task` was lately given, or a new one."""
         young, old = self._owners.maps

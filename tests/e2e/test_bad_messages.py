@@ -92,6 +92,12 @@ def test_a_bad_message_gets_a_clear_error_and_harms_nobody_else(boot, mode):
                 {"tool": "refund", "args": b'{"a":%b}' % deep[99_900:-99_900]},
                 "nested",
             ),
+            (
+                "irrev_commit",
+                {"tool": "refund", "args": b'{"a":[%b0]}' % (b"0," * 10**5)},
+                "100000",
+            ),
+            ("llm_infer", {"prompt": {"messages": [{}] * 20_001}}, "length <= 20000"),
             ("fork", {"risk_budget": float("nan")}, "malformed fork"),
             ("fork", {"token_budget": -1}, "malformed fork"),
             ("llm_infer", {"prompt": {"messages": []}}, "length >= 1"),
@@ -137,6 +143,18 @@ def test_a_client_that_never_reads_stalls_only_itself(boot):
     with hkos.connect(key) as other:
         assert len(other.mem_read("big")) == 1 << 20
     assert psutil.Process(kernel.pids()["fastpath"]).memory_info().rss < 300 << 20
+    client.close()
+
+
+def test_a_client_can_go_on_sending_with_a_large_answer_unread(boot):
+    kernel = boot(AGENTS)
+    client, big = RawClient(kernel), {"key": "big", "value": b'"%b"' % (b"x" * (3 << 20))}
+    task = client.start(kernel.key("one"))
+    client.call("mem_write", big, task)
+    client.send("mem_read", {"key": "big"}, task)
+    client.socket.recv(1, socket.MSG_PEEK)
+    client.send("mem_write", big, task)
+    assert (client.receive()["version"], client.receive()) == (1, 2)
     client.close()
 
 

@@ -108,3 +108,11 @@ def test_the_sdk_needs_nothing_but_msgspec():
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert loaded - {"typing_extensions"} == {"hkos", "hkos_userland", "msgspec"}
+
+
+def test_a_folder_that_others_use_is_not_taken_for_the_state(tmp_path):
+    kernel = Kernel(tmp_path, "")
+    kernel.home.mkdir()
+    kernel.home.chmod(0o1777)
+    assert "name a new folder" in kernel.run("up", "--detach").stderr
+    assert stat.S_IMODE(kernel.home.stat().st_mode) == 0o1777

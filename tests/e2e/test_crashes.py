@@ -148,3 +148,15 @@ def test_nothing_outlives_a_killed_supervisor(boot, mode):
     eventually(lambda: not any(map(alive, family)))
     with hkos.connect(key) as task:
         assert task.mem_read("note") == 1
+
+
+def test_a_cause_that_a_dying_core_lost_is_in_the_log_before_its_effect(boot):
+    kernel = boot(REFUNDS)
+    with hkos.connect(kernel.key("refunds")) as task:
+        task.llm_infer("This takes a lease.")
+        os.kill(kernel.pids()["core"], signal.SIGSTOP)
+        task.llm_infer("The cause.")
+        kernel.kill("core")
+        task.irrev_commit("refund", {"amount": 1})
+    story = [str(r["payloads"].get("prompt", r["event"]["type"])) for r in kernel.records()]
+    assert any("The cause." in told for told in story[: story.index("Dispatched")])

@@ -126,3 +126,31 @@ def test_causes_are_in_the_log_before_their_effect(boot, mode):
     kinds = [record["event"]["type"] for record in kernel.records()]
     story = ["Invoked", "Inferred", "Reserved", "Dispatched", "Settled"]
     assert [kind for kind in kinds if kind in story] == story
+
+
+def test_a_key_does_not_pay_again_when_its_agent_changes_domain(boot):
+    kernel = boot(REFUNDS)
+    key = kernel.key("refunds")
+    with hkos.connect(key) as task:
+        task.irrev_commit("refund", {"amount": 5}, key="A")
+    kernel.down()
+    path = kernel.folder / "hkos.toml"
+    path.write_text(
+        path.read_text().replace("[agents.refunds]", '[agents.refunds]\ndomain = "new"')
+    )
+    kernel.up()
+    with hkos.connect(key) as task, pytest.raises(hkos.Invalid, match="another call"):
+        task.irrev_commit("refund", {"amount": 5}, key="A")
+    assert len(kernel.paid()) == 1
+
+
+def test_a_result_taints_the_tree_though_the_child_that_asked_has_ended(boot):
+    kernel = boot(REFUNDS)
+    with hkos.connect(kernel.key("refunds")) as task, ThreadPoolExecutor() as pool:
+        child = task.fork()
+        paying = pool.submit(child.irrev_commit, "refund", {"amount": 1, "then": "wait"})
+        eventually(kernel.paid)
+        child.close()
+        (kernel.folder / "ledger" / "go").touch()
+        task.mem_write("receipt", paying.result())
+        assert task.mem_entry("receipt").labels == ["untrusted"]

@@ -100,3 +100,13 @@ def test_taint_follows_content_through_forks_and_memory(boot, mode):
         assert writer.mem_entry("summary").labels == ["untrusted"]
     (source,) = kernel.records("Invoked")
     assert kernel.records("Wrote")[1]["labels"] == {"untrusted": source["call"]}
+
+
+async def test_many_children_that_read_a_tainted_key_at_once_taint_their_tree_once(boot):
+    kernel = boot(TEAMS)
+    with hkos.connect(kernel.key("reader")) as reader:
+        reader.mem_write("shared/order", reader.tool_invoke("lookup", {"order": "A1"}))
+    async with hkos.aconnect(kernel.key("writer")) as task:
+        children = await asyncio.gather(*(task.fork() for _ in range(50)))
+        await asyncio.gather(*(child.mem_read("shared/order") for child in children))
+    assert [record["agent"] for record in kernel.records("Tainted")] == ["reader", "writer"]

@@ -66,6 +66,8 @@ def test_a_file_saved_on_windows_reads_the_same_or_says_why_not(load):
         ("99.95", "-1", "risk_budget: -1.0 is no budget"),
         ("99.95", "nan", "is no budget"),
         ("99.95", '"1,000"', "is no budget"),
+        ("2e6", '"2.000/day"', "has a point in it"),
+        ("[kernel]", "[models.gpt-4.1]\n[kernel]", "quote a name with a dot"),
         ("/ Day", "/week", "[kernel]: risk_budget:"),
         ('"10m"', '"soon"', "is no duration"),
         ('["."]', '["./nowhere"]', "'./nowhere' does not exist"),

@@ -21,6 +21,7 @@ from hkos_tcb.pricing import price
         ("args.n in [5, 6] ? 1e1 : 0", 10),
         ("args.items.exists(item, item > 4) ? 7 : 0", 7),
         ("args.name.endsWith('5 % 2') || has(args.gift) ? 1 : 2", 1),
+        ('args.name == """a5 % 2""" ? 3 : 0', 3),
         ("args.n * 1e-9", 1 / SCALE),
     ],
 )
@@ -61,10 +62,12 @@ def test_anything_unexpected_is_refused(risk, deny_if, args):
         ("args.amount % 2", "no %"),
         ("(" * 10_000 + "1" + ")" * 10_000, "nested"),
         ("-" * 10_000 + "1", "tokens"),
+        ("args.items[size(args.items) - 1]", "cannot be computed"),
+        ("size(args.items.filter(n, n > 1))", "unknown function 'filter'"),
         (-1, "not a price"),
         (float("nan"), "not a price"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_faulty_rule_does_not_load(rule, says):
     with pytest.raises(ConfigError, match=says):

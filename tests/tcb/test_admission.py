@@ -145,3 +145,19 @@ def test_admission_agrees_with_plain_sums_under_any_interleaving(steps):
             desk.end(f"{ended}", step)
             if step == "not_applied":
                 del charged[ended]
+
+
+def test_a_charge_that_races_its_tasks_end_neither_overdraws_nor_spoils_the_log():
+    desk, limits = Desk(), {"host": Limit(), "task t": Limit(100 * SCALE)}
+    desk.commit(ev.TaskStarted(Task("t", "a", "d", "k", 0, 1, [], {"risk": limits, "tokens": {}})))
+    assert admitted(desk.reserve("before", 60, limits))
+    desk.commit(ev.TaskEnded(["t"], "exited"))
+    assert desk.reserve("after", 60, limits).code == "Denied"
+    # Another process wrote the end, which may reach the log first.
+    desk.log[-2:] = desk.log[:-3:-1]
+    replayed = Admission()
+    for record in desk.log:
+        replayed.apply(record)
+    assert {level: a.reserved for level, a in replayed.risk.accounts.items()} == {
+        "host": 60 * SCALE
+    }

@@ -89,3 +89,9 @@ def test_a_record_that_widens_a_child_stops_the_process(state):
     child = replace(state.tasks["root"], id="x", ancestors=["root"], capabilities=wide)
     with pytest.raises(Halt, match="narrowing"):
         state.apply(ev.Record(0, ev.TaskStarted(child)))
+
+
+def test_a_new_policy_leaves_a_task_what_both_grant(state):
+    rule = replace(RULE, grants={"call": ["files_read", "p*", "wire"]})
+    state.apply(ev.Record(0, ev.Booted(1, "hybrid", Policy({"a": rule}))))
+    assert [held.resource for held in state.tasks["root"].capabilities] == ["pay", "files_read"]

@@ -64,3 +64,21 @@ def test_a_version_that_does_not_rise_stops_the_process():
     book.write("t", "a/key", "t")
     with pytest.raises(Halt):
         book.apply(ev.Record(0, ev.Wrote("d/a/key", 1), sealed={"value": ["again"]}))
+
+
+def test_restoring_never_goes_back_past_another_tasks_write():
+    book = Book()
+    book.write("t", "a/n", "first")
+    book.mark("t", "c")
+    for task, value in (("t", "second"), ("u", "theirs"), ("t", "last")):
+        book.write(task, "a/n", value)
+    book.restore("t", "c")
+    assert book.values() == {"a/n": "theirs"}
+
+
+def test_a_task_cannot_go_back_to_its_own_checkpoint_from_anothers():
+    book = Book()
+    book.mark("t", "mine")
+    book.mark("u", "theirs")
+    book.restore("t", "theirs")
+    assert book.restore("t", "mine").code == "Invalid"

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct, json
 
+from hkos.abi.chat import MAX_MESSAGES
 from hkos.abi.errors import Invalid
 from hkos_fastpath.apis import seals
 from hkos_fastpath.apis.contract import Request
@@ -50,6 +51,8 @@ def history(top: Top, name: str) -> list[bytes]:
     items = top.pop(name, None)
     if type(items) is not list or not items:
         raise Invalid(f"`{name}` must be a list that is not empty")
+    if len(items) > MAX_MESSAGES:
+        raise Invalid(f"`{name}` is past the limit of {MAX_MESSAGES} items")
     return list(map(bytes, items))
 
 

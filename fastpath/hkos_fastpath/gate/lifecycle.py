@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 from msgspec import json
 
@@ -32,6 +33,7 @@ class Lifecycle:
         self._call, self._policy, self._table = router.call, policy, table
         self._notes, self._sessions, self._background = notes, sessions, background
         self._adopting: dict[str, asyncio.Task[None]] = {}
+        self._tainting = WeakValueDictionary[str, asyncio.Lock]()
 
     async def login(self, id: str, session: Session, call: syscalls.Login) -> None:
         key_id, agent = await self._call(core.Identify(id, call.key))
@@ -101,8 +103,15 @@ class Lifecycle:
 
     async def taint(self, entered: Entered, labels: Iterable[str]) -> None:
         """Label the task, durably, before it sees the content that carries these labels."""
-        task = self._table.tasks.get(entered.task.id)
-        if task and (new := [label for label in labels if label not in task.labels]):
-            await self._notes.flush()
-            with suppress(Denied):  # It has ended meanwhile, and can pass nothing on.
-                await self._call(core.Taint(entered.id, task.id, new))
+        # Labels are the whole tree's. A child may have ended while its effect ran.
+        root = (entered.task.ancestors or [entered.task.id])[0]
+        if self._lacks(root, labels):
+            async with self._tainting.setdefault(root, asyncio.Lock()):
+                if new := self._lacks(root, labels):
+                    await self._notes.flush()
+                    with suppress(Denied):  # It has ended meanwhile, and can pass nothing on.
+                        await self._call(core.Taint(entered.id, root, new))
+
+    def _lacks(self, id: str, labels: Iterable[str]) -> list[str]:
+        task = self._table.tasks.get(id)
+        return [label for label in labels if label not in task.labels] if task else []

@@ -1,6 +1,10 @@
 """From the memory key that an agent says to the one that the ledger holds."""
 
+import re
+
 from hkos.abi.errors import Invalid
+
+_BARRED = re.compile(r"[*\x00-\x1f\x7f-\x9f]")
 
 
 def own(domain: str, agent: str) -> str:
@@ -13,7 +17,7 @@ def pattern(domain: str, agent: str, key: str) -> str:
 
 
 def exact(domain: str, agent: str, key: str, lender: str | None = None) -> str:
-    if "*" in key or not key.isprintable():
+    if _BARRED.search(key):
         raise Invalid("a memory key may not hold * or a control character")
     if lender is None or lender == domain:
         return pattern(domain, agent, key)

@@ -17,42 +17,56 @@ NO_SLOT = -1
 
 
 class Notes:
+    """A note is kept until it is on disk, so one that a dying core lost is sent again."""
+
     def __init__(self, router: Router, background: Background) -> None:
         self._router, self._background = router, background
-        self._batch: list[core.Note] = []
-        self._batch_bytes = self._backlog_bytes = 0
+        self._pending: list[core.Note] = []
+        self._pending_bytes = self._durable = 0
+        self._sending: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
     @property
     def behind(self) -> bool:
         """Whether new calls should wait for `flush`."""
-        return self._backlog_bytes > MAX_BACKLOG_BYTES
+        return self._pending_bytes > MAX_BACKLOG_BYTES
 
     def add(self, event: HotEvent, call: str, task: Task | None, **payloads: list[bytes]) -> None:
-        if not self._batch:
-            asyncio.get_running_loop().call_later(LINGER_S, self._send_soon)
+        if not self._timer:
+            self._linger()
         fact = record(event, call, task, {}, time.time_ns())
         slot = task.slot if task else core.HOST_SLOT
-        self._batch.append(core.Note(fact, None if slot == NO_SLOT else slot, payloads))
-        size = RECORD_BYTES
+        self._pending.append(core.Note(fact, None if slot == NO_SLOT else slot, payloads))
+        self._pending_bytes += RECORD_BYTES
         for parts in payloads.values():
-            size += sum(map(len, parts))
-        self._batch_bytes += size
-        self._backlog_bytes += size
+            self._pending_bytes += sum(map(len, parts))
 
     async def flush(self) -> None:
-        """Returns once every note so far has its place in the log, ahead of what comes next."""
-        if not self._backlog_bytes:
-            return
-        batch, size, self._batch, self._batch_bytes = self._batch, self._batch_bytes, [], 0
+        """Returns once every note so far is on disk."""
+        goal = self._durable + len(self._pending)
+        while self._durable < goal:
+            await asyncio.shield(self._send_now())
+
+    def _send_now(self) -> asyncio.Task[None]:
+        self._sending = self._sending or self._background.start(self._send())
+        return self._sending
+
+    async def _send(self) -> None:
+        batch, size = self._pending[:], self._pending_bytes
         try:
             await self._router.call(core.Notes(batch))
         finally:
-            self._backlog_bytes -= size
+            self._sending = None
+        del self._pending[: len(batch)]
+        self._pending_bytes -= size
+        self._durable += len(batch)
 
-    def _send_soon(self) -> None:
-        if not self._batch:
-            return
-        if self._router.reaches("audit"):
-            self._background.start(self.flush())
-        else:
-            asyncio.get_running_loop().call_later(LINGER_S, self._send_soon)
+    def _linger(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(LINGER_S, self._on_time)
+
+    def _on_time(self) -> None:
+        self._timer = None
+        if self._pending:
+            self._linger()
+            if self._router.reaches("audit"):
+                self._send_now()

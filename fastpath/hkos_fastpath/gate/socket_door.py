@@ -13,7 +13,7 @@ from msgspec import DecodeError, msgpack
 from hkos import wire
 from hkos.abi import syscalls
 from hkos.abi.envelope import Envelope, wrap
-from hkos.abi.errors import Invalid, KernelError, Unavailable
+from hkos.abi.errors import InDoubt, Invalid, KernelError, Unavailable
 from hkos.link import respond
 from hkos_fastpath.gate.gate import Gate
 from hkos_fastpath.gate.sessions import Session
@@ -21,6 +21,7 @@ from hkos_fastpath.gate.sessions import Session
 MAX_CONNECTIONS = 8192
 MAX_CALLS_IN_FLIGHT = 4096
 MAX_BYTES_IN_FLIGHT = 256 << 20
+MAX_UNREAD_BYTES = 32 << 20
 MAX_LOGIN_BYTES = 256 << 10
 LOGIN_S = 30
 
@@ -86,7 +87,6 @@ class Client(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self._writable.clear()
-        self._transport.pause_reading()
 
     def resume_writing(self) -> None:
         self._writable.set()
@@ -110,7 +110,10 @@ class Client(asyncio.Protocol):
         if work and request and (row := syscalls.TABLE.get(request.kind)) and row.cancellable:
             work.cancel()
             self._end(request)
-            self._refuse(id, Unavailable("the call was cancelled; see hkos status"))
+            if request.kind == "tool_invoke":
+                self._refuse(id, InDoubt("the call was cancelled, but an effect runs to its end"))
+            else:
+                self._refuse(id, Unavailable("the call was cancelled; see hkos status"))
 
     async def _serve(self, request: Envelope) -> None:
         def emit(text: str, reasoning: str = "") -> None:
@@ -146,3 +149,9 @@ class Client(asyncio.Protocol):
     def _send(self, envelope: Envelope) -> None:
         if not self._transport.is_closing():
             self._transport.write(wire.frame(msgpack.encode(envelope)))
+            # Only now: a client may be sending, with one answer that it gave up on still unread.
+            if (
+                not self._writable.is_set()
+                and self._transport.get_write_buffer_size() > MAX_UNREAD_BYTES
+            ):
+                self._transport.pause_reading()

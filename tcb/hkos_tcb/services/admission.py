@@ -36,8 +36,8 @@ class Service:
     async def reserve(self, call: core.Reserve) -> bytes | None:
         task, args = await self._authorised(call), arguments.parse(call.args)
         _, sealed = await self._journal.seal(task.slot, args=call.args)
-        key = None if call.key is None else self._digest(task.domain, task.agent, call.key)
-        asked = ev.Reserved(call.tool, 0, task.limits["risk"], self._fingerprint(call), key)
+        key = None if call.key is None else self._digest(task.agent, call.key)
+        asked = ev.Reserved(call.tool, 0, task.limits["risk"], self._fingerprint(call, task), key)
         event = self._state.decide_reserve(call.call, asked, args, now_ns=(now := time.time_ns()))
         if isinstance(event, Refusal):
             await self._journal.refuse(event, ("call", call.tool), call.call, task, args=call.args)
@@ -68,7 +68,7 @@ class Service:
 
     async def dispatch(self, call: core.Dispatch) -> None:
         task = await self._authorised(call)
-        event = self._state.decide_dispatch(call.call, task, self._fingerprint(call))
+        event = self._state.decide_dispatch(call.call, task, self._fingerprint(call, task))
         if isinstance(event, Refusal):
             raise event.error()
         await self._journal.record(event, call.call, task)
@@ -108,8 +108,9 @@ class Service:
     async def _authorised(self, call: core.Reserve) -> Task:
         return await self._call(core.Check(call.task, ("call", call.tool)))
 
-    def _fingerprint(self, call: core.Reserve) -> str:
-        return self._digest(call.tool, call.args, call.key)
+    def _fingerprint(self, call: core.Reserve, task: Task) -> str:
+        # With the domain in it, an agent that has moved gets neither a rerun nor the old result.
+        return self._digest(task.domain, call.tool, call.args, call.key)
 
     def _digest(self, *parts: object) -> str:
         return hmac.digest(self._digest_key, msgpack.encode(parts), "sha256")[:16].hex()

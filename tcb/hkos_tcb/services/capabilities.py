@@ -52,8 +52,7 @@ class Service:
         event = self._state.decide_start(call, id, slot, now_ns=time.time_ns())
         if isinstance(event, Refusal):
             await self._journal.refuse(event, ("start", ""), call.call, parent)
-        await self._journal.record(event, call.call, event.task, sealed)
-        await self._push([id])
+        await self._announce(ev.record(event, call.call, event.task, sealed, time.time_ns()), [id])
         return id
 
     async def end(self, call: core.End) -> None:
@@ -91,9 +90,12 @@ class Service:
         return self._state.tasks[task]
 
     async def _end(self, event: ev.TaskEnded | ev.KeyRevoked, task: Task | None) -> None:
-        await self._journal.commit(fact := ev.record(event, "", task, {}, time.time_ns()))
-        await self._push(event.tasks)
+        await self._announce(ev.record(event, "", task, {}, time.time_ns()), event.tasks)
+
+    async def _announce(self, fact: ev.Record, tasks: list[str]) -> None:
+        await self._journal.commit(fact)
         await self._router.call(core.Follow(fact))
+        await self._push(tasks)
 
     async def _push(self, tasks: Iterable[str]) -> None:
         # A gate that is away serves nothing, and takes the whole table when it is back.

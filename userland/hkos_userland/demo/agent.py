@@ -16,9 +16,8 @@ SYSTEM = (
 )
 
 
-def tool(name: str, description: str, **types: str) -> dict[str, Any]:
-    properties = {argument: {"type": kind} for argument, kind in types.items()}
-    schema = {"type": "object", "properties": properties, "required": list(types)}
+def tool(name: str, description: str, **properties: object) -> dict[str, Any]:
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
     return {
         "type": "function",
         "function": {"name": name, "description": description, "parameters": schema},
@@ -26,8 +25,17 @@ def tool(name: str, description: str, **types: str) -> dict[str, Any]:
 
 
 TOOLS = [
-    tool("lookup", "Look an order up by its number.", order="string"),
-    tool("refund", "Pay an amount back to an account.", account="string", amount="integer"),
+    tool(
+        "lookup",
+        "Look an order up by its number.",
+        order={"type": "string", "pattern": "^[BS][0-9]{4}$"},
+    ),
+    tool(
+        "refund",
+        "Pay an amount back to an account.",
+        account={"type": "string"},
+        amount={"type": "integer"},
+    ),
 ]
 
 

@@ -71,7 +71,7 @@ class _Connection:
             del stream.inboxes[id]
             if answer is None or answer.kind == "part":
                 with self._sending, suppress(OSError):
-                    stream.socket.sendall(protocol.cancellation(id))
+                    stream.socket.sendall(protocol.cancellation(id), socket.MSG_NOSIGNAL)
         return operation.read(protocol.result(operation.call, answer))
 
     def call(self, operation: Operation[R], task: str = "") -> R:
@@ -109,7 +109,14 @@ class _Connection:
     @staticmethod
     def _send_on(stream: _Stream, id: int, request: bytes) -> _Stream:
         stream.inboxes[id] = deque()
-        stream.socket.sendall(request, socket.MSG_NOSIGNAL)
+        try:
+            stream.socket.sendall(request, socket.MSG_NOSIGNAL)
+        except BaseException:
+            # After half a frame, as from Ctrl-C, nothing more can be said on this socket.
+            stream.lost = True
+            with suppress(OSError):
+                stream.socket.shutdown(socket.SHUT_RDWR)
+            raise
         return stream
 
 
