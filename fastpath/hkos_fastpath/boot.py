@@ -44,7 +44,7 @@ async def start(boot: Boot, router: Router) -> AsyncIterator[Callable[[], Awaita
     if "tools" in here:
         from hkos_fastpath.tools.service import Tools
 
-        Tools(router, settings, background)
+        Tools(router, settings, Home(Path(boot.home)), background)
     if "inference" in here:
         from hkos_fastpath.inference.service import Inference
 
@@ -62,7 +62,8 @@ async def start(boot: Boot, router: Router) -> AsyncIterator[Callable[[], Awaita
         while not router.reaches(*FAST_PATH):
             await asyncio.sleep(0.005)
         if not set(here) & set(CORE):
-            selfconfine.restrict_calls(network="inference" in here)
+            remote = "tools" in here and any(each.url for each in settings.config.mcp.values())
+            selfconfine.restrict_calls(network=remote or "inference" in here)
         if "gate" in here:
             await door.open(socket.socket(fileno=settings.descriptors["gate"]))
             await http.open(socket.socket(fileno=settings.descriptors["http"]))

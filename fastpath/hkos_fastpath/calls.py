@@ -1,5 +1,7 @@
 """What the fast path's services ask of one another."""
 
+from typing import Any, Literal
+
 from msgspec import Struct
 
 from hkos.abi.chat import Prompt, Reply, ToolSpec
@@ -99,6 +101,49 @@ class Describe(Call[ToolSpec], frozen=True):
     cancellable = True
     domain: str
     tool: str
+
+
+Shelf = Literal["tools", "prompts", "resources"]
+Listing = Literal[Shelf, "resourceTemplates"]
+
+
+class Browse(Call[list[dict[str, Any]] | None], frozen=True):
+    """One of an MCP server's lists, in MCP's own form. None if it has none, or none in time."""
+
+    service = "tools"
+    cancellable = True
+    domain: str
+    server: str
+    listing: Listing
+    patience_s: float
+
+
+class SaysReadOnly(Call[bool], frozen=True):
+    """Whether an MCP server annotates this tool of its own as one that only reads."""
+
+    service = "tools"
+    cancellable = True
+    domain: str
+    tool: str
+
+
+class Changed(Call[None], frozen=True):
+    """One of an MCP server's lists is no longer what it was."""
+
+    service = "gate"
+    domain: str
+    server: str
+    shelf: Shelf
+
+
+class Advanced(Call[None], frozen=True):
+    """An MCP server's report on a call that is under way."""
+
+    service = "gate"
+    call: str
+    done: float
+    total: float | None
+    message: str | None
 
 
 class Invoke(Call[bytes], frozen=True):

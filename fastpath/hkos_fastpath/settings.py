@@ -11,3 +11,5 @@ class Settings(Struct, frozen=True):
     """Providers' keys, by model."""
     descriptors: dict[str, int]
     """`gate` and `http` are listening. `spawner` and `engine MODEL` are dial lines."""
+    server_secrets: dict[str, str] = {}
+    """MCP servers' keys, by server."""

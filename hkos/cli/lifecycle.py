@@ -6,11 +6,14 @@ import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
+from msgspec import to_builtins
+
 from hkos.abi.errors import Unavailable
 from hkos.cli.output import print_json, print_table
 from hkos.home import Home
 from hkos.operator import not_running
 from hkos.supervisor import status as published
+from hkos_fastpath.tools.mcp import health
 
 if TYPE_CHECKING:
     from hkos.supervisor.run import Supervisor
@@ -54,12 +57,17 @@ def down(_: Namespace) -> None:
 def status(options: Namespace) -> int:
     if not (running := published.read(home := Home.find())):
         raise not_running(home)
+    servers = health.read(home)
     if options.json:
-        print_json(running)
+        print_json({**to_builtins(running), "mcp": servers})
     else:
         print(_summary(running), end="\n\n")
         rows = ((p.name, p.pid, p.restarts) for p in (*running.processes, *running.helpers))
         print_table(("PROCESS", "PID", "RESTARTS"), rows)
+        if servers:
+            print()
+            states = ((s.name, s.domain, "up" if s.up else f"down: {s.cause}") for s in servers)
+            print_table(("MCP SERVER", "DOMAIN", "STATE"), states)
     return 0
 
 

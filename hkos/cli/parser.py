@@ -79,6 +79,14 @@ def build() -> ArgumentParser:
     revoke.add_argument("id", help="from hkos ps")
     command(top, "budget", "budgets:budget", "show what is spent and left", json=True)
 
+    mcp = command(top, "mcp", "mcp:bridge", "serve /mcp on stdio, with the key in $HKOS_KEY")
+    mcp.add_argument("--url", help="the kernel's; default: that of the one in $HKOS_HOME")
+    tools = command(top, "tools", "tools:show", "list suspended MCP tools", json=True)
+    verbs = tools.add_subparsers(metavar="COMMAND")
+    accept = command(verbs, "accept", "tools:accept", "serve a changed tool, as it was last shown")
+    accept.add_argument("name")
+    accept.add_argument("--digest", help="the version; default: the one that hkos tools showed")
+
     policy = group("policy", "work with the configuration")
     check = command(
         policy, "check", "configuration:check", "validate a file", json=True, config=True

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from hkos_fastpath.inference.engine import models as engine
 from hkos_fastpath.settings import Settings
 from hkos_policies import policy
 from hkos_policies.problems import ConfigError
-from hkos_policies.schema import Config
+from hkos_policies.schema import Config, Mcp, Model, Tool
 from hkos_sandbox import profile
 
 _PYTHON = ("HOME", "LANG", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
@@ -93,10 +94,11 @@ class Plan:
         if "inference" in services:
             lines += [f"engine {model}" for model in self._embedded()]
             secrets = provider_keys(self.config)
+        server_secrets = server_keys(self.config) if "tools" in services else {}
         descriptors |= {line: self._line(line)[0].fileno() for line in lines}
         core_only = services[-1] in CORE
         settings = msgpack.encode(
-            None if core_only else Settings(self.config, secrets, descriptors)
+            None if core_only else Settings(self.config, secrets, descriptors, server_secrets)
         )
         rules = policy.build(self.config)
         boot = Boot(self.mode, name, str(self.home.root), rules, ready_fd, Raw(settings))
@@ -117,27 +119,43 @@ class Plan:
 
 
 def provider_keys(config: Config) -> dict[str, str]:
-    keys = {n: os.environ.get(m.key_env, "").strip() for n, m in config.models.items() if m.key_env}
+    return _keys("models", config.models)
+
+
+def server_keys(config: Config) -> dict[str, str]:
+    return _keys("mcp", config.mcp)
+
+
+def _keys(section: str, entries: Mapping[str, Model | Mcp]) -> dict[str, str]:
+    keys = {n: os.environ.get(e.key_env, "").strip() for n, e in entries.items() if e.key_env}
     for name, key in keys.items():
         if not (key and key.isascii() and key.isprintable()):
-            variable = config.models[name].key_env
-            raise ConfigError(f"[models.{name}]: key_env: ${variable} holds no key; set it")
+            variable = entries[name].key_env
+            raise ConfigError(f"[{section}.{name}]: key_env: ${variable} holds no key; set it")
     return keys
 
 
 def spawner_spec(
     config: Config, path: Path | None, home: Home, unconfined: bool
 ) -> profile.SpawnerSpec:
+    def confined(entry: Tool | Mcp, path: Path) -> profile.Profile:
+        return profile.Profile(
+            read=tuple(entry.read),
+            write=tuple(entry.write),
+            hide=(str(home.root), str(path)),
+            cwd=str(path.parent),
+            env=entry.env,
+            memory_bytes=entry.memory_mb << 20,
+        )
+
+    servers = {
+        name: profile.Tool(confined(server, path), command=tuple(server.command))
+        for name, server in config.mcp.items()
+        if path and server.command
+    }
     tools = {
         name: profile.Tool(
-            profile.Profile(
-                read=tuple(tool.read),
-                write=tuple(tool.write),
-                hide=(str(home.root), str(path)),
-                cwd=str(path.parent),
-                env=tool.env,
-                memory_bytes=tool.memory_mb << 20,
-            ),
+            confined(tool, path),
             python=tool.python,
             command=tuple(tool.command),
             timeout_s=tool.timeout_s,
@@ -147,7 +165,7 @@ def spawner_spec(
         if path and (tool.python or tool.command)
     }
     users = {name: domain.run_as for name, domain in config.domains.items()}
-    return profile.SpawnerSpec(tools, users, unconfined)
+    return profile.SpawnerSpec(tools, users, unconfined, servers)
 
 
 def _module(name: str, *arguments: str) -> list[str]:

@@ -32,6 +32,9 @@ def build(config: Config) -> Policy:
     for name, domain in config.domains.items():
         with at(f"[domains.{name}]"):
             _check_domain(domain, config)
+    for name in config.mcp:
+        if len(name) > 32:
+            raise ConfigError(f"[mcp.{name}]: a server's name is up to 32 characters")
     policy = Policy()
     for name, tool in config.tools.items():
         with at(f"[tools.{name}]"):
@@ -133,6 +136,12 @@ def warnings(config: Config) -> list[str]:
         f"[tools.{name}] is irreversible and has no risk, so every call to it is refused"
         for name, tool in effects.items()
         if tool.risk is None
+    ]
+    found += [
+        f'"{name}_*" also covers the tools of [mcp.{other}], in every grant and rule'
+        for name in config.mcp
+        for other in config.mcp
+        if other.startswith(f"{name}_")
     ]
     for name, agent in rules.agents.items():
         unbounded = all(limit.amount is None for limit in agent.limits["risk"].values())

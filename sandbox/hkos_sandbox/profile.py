@@ -37,3 +37,5 @@ class SpawnerSpec(Struct, frozen=True):
     """Every known domain, with the user that its tools run as in place of `Profile.user`."""
     unconfined: bool = False
     """Whether to run tools all the same on a host that has no sandbox."""
+    servers: dict[str, Tool] = {}
+    """MCP servers. Only the profile and the command count, and they hold for a server's life."""

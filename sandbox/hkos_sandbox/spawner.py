@@ -6,6 +6,8 @@
 FD is the answering end of a dial line, and each call on it follows `hkos.abi.tools`. Standard input
 brings one frame, a `SpawnerSpec`, and is then a lifeline. The spawner stands between each caller
 and its worker, so the clock, the counters and the connection are all out of a tool's reach.
+
+Two more calls are for MCP servers: `mcp NAME` starts one, and `story NAME` asks what became of it.
 """
 
 import asyncio
@@ -22,8 +24,9 @@ from hkos.abi.tools import Failed, Open, Ready, Returned, Unstartable
 from hkos_sandbox import _linux
 from hkos_sandbox._plan import Refused
 from hkos_sandbox._sandbox import Sandbox
+from hkos_sandbox._server import Server
 from hkos_sandbox._worker import Worker
-from hkos_sandbox.profile import SpawnerSpec
+from hkos_sandbox.profile import SpawnerSpec, Tool
 
 _CHUNK_BYTES = 1 << 16
 _WANTED_FDS = 1 << 14  # a call takes six
@@ -34,6 +37,7 @@ class Spawner:
         self._spec, self._line = spec, line
         self._loop = asyncio.get_running_loop()
         self._sandboxes: dict[Open, Sandbox] = {}
+        self._servers: dict[tuple[str, str], Server] = {}
         self._calls: set[asyncio.Task[None]] = set()
         self._lives: set[asyncio.Task[None]] = set()
 
@@ -61,7 +65,12 @@ class Spawner:
         connection.setblocking(False)
         with connection, suppress(ConnectionError):
             try:
-                sandbox, worker = await self._open(msgpack.decode(note, type=Open))
+                call = msgpack.decode(note, type=Open)
+                verb, _, server = call.tool.partition(" ")
+                if server in self._spec.servers:
+                    await self._serve_mcp(verb, call.domain, server, connection)
+                    return
+                sandbox, worker = await self._open(call)
             except (Refused, OSError, MsgspecError, UnicodeDecodeError) as error:
                 await self._send(connection, Unstartable(str(error)))
                 return
@@ -71,6 +80,23 @@ class Spawner:
             finally:
                 worker.fail("the caller hung up")
                 sandbox.prepare()
+
+    async def _serve_mcp(
+        self, verb: str, domain: str, name: str, connection: socket.socket
+    ) -> None:
+        tool = self._for_domain(self._spec.servers[name], domain)
+        last = self._servers.get((domain, name)) or Server()
+        if verb == "story":
+            return await self._loop.sock_sendall(connection, wire.frame(msgpack.encode(last.story)))
+        last.stop()
+        server = self._servers[domain, name] = Server()
+        return await server.run(tool, connection, unconfined=self._spec.unconfined)
+
+    def _for_domain(self, tool: Tool, domain: str) -> Tool:
+        if domain not in self._spec.users:
+            raise Refused(f"the policy has no domain {domain!r}")
+        profile = structs.replace(tool.profile, user=self._spec.users[domain])
+        return structs.replace(tool, profile=profile)
 
     async def _open(self, call: Open) -> tuple[Sandbox, Worker]:
         sandbox = self._sandboxes.get(call)
@@ -90,11 +116,8 @@ class Spawner:
     def _start(self, call: Open) -> Sandbox:
         if call.tool not in self._spec.tools:
             raise Refused(f"the policy has no tool {call.tool!r} to launch")
-        if call.domain not in self._spec.users:
-            raise Refused(f"the policy has no domain {call.domain!r}")
-        tool = self._spec.tools[call.tool]
-        profile = structs.replace(tool.profile, user=self._spec.users[call.domain])
-        sandbox = Sandbox(structs.replace(tool, profile=profile), unconfined=self._spec.unconfined)
+        tool = self._for_domain(self._spec.tools[call.tool], call.domain)
+        sandbox = Sandbox(tool, unconfined=self._spec.unconfined)
         _hold(self._lives, sandbox.life)
         return sandbox
 

@@ -1,14 +1,15 @@
 """The life of an irreversible effect, as the fast path walks it.
 
-    reserve -> start the sandbox -> dispatch (on disk) -> send the arguments -> settle (on disk)
+    reserve -> start the tool -> dispatch (on disk) -> send the arguments -> settle (on disk)
 
 Up to the arguments, any failure means that nothing happened. After them, only the tool's own word
 can say so, and every other failure leaves the effect in doubt.
 """
 
 import asyncio
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from msgspec import DecodeError, Struct, json
@@ -20,14 +21,20 @@ from hkos.abi.tools import Failed, Returned
 from hkos.router import Router
 from hkos_fastpath.background import Background
 from hkos_fastpath.calls import Commit
-from hkos_fastpath.tools.sandboxes import Sandboxes
 
 SETTLE_TRIES = 3
 
 
+class Started(Protocol):
+    async def run(self, args: bytes, timeout_s: float) -> Returned | Failed: ...
+
+
+Start = Callable[[Commit], AbstractAsyncContextManager[Started]]
+
+
 class Effects:
-    def __init__(self, router: Router, sandboxes: Sandboxes, background: Background) -> None:
-        self._router, self._sandboxes, self._background = router, sandboxes, background
+    def __init__(self, router: Router, start: Start, background: Background) -> None:
+        self._router, self._start, self._background = router, start, background
         self._running: set[str] = set()
         self._keys = WeakValueDictionary[tuple[str, str], asyncio.Lock]()
         self._reached = False
@@ -57,7 +64,7 @@ class Effects:
         if first is not None:
             return first
         try:
-            async with self._sandboxes.open(call.domain, call.tool) as tool:
+            async with self._start(call) as tool:
                 await self._router.call(core.Dispatch(*terms))
                 outcome, result, why = _read(await tool.run(call.args, timeout_s))
         except KernelError as error:

@@ -1,0 +1,83 @@
+"""`hkos tools`: MCP tools that are suspended because their definitions changed."""
+
+from argparse import Namespace
+from contextlib import suppress
+from difflib import unified_diff
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, json
+
+from hkos import operator
+from hkos.abi import core, records
+from hkos.abi.errors import Invalid, Unavailable
+from hkos.cli.audit import reading
+from hkos.cli.output import inert, print_json
+from hkos.home import Home
+
+
+class Suspension(Struct, frozen=True):
+    tool: str
+    digest: str
+    accepted: Any
+    offered: Any
+
+
+def show(options: Namespace) -> None:
+    found = _suspended(home := Home.find())
+    _shown(home).write_bytes(json.encode({each.tool: each.digest for each in found}))
+    if options.json:
+        print_json(found)
+        return
+    for each in found:
+        print(f"{each.tool} is suspended. Its definition has changed to {each.digest}:")
+        changes = unified_diff(_lines(each.accepted), _lines(each.offered), lineterm="")
+        for line in list(changes)[2:]:
+            print(" ", inert(line))
+        print(f"To serve it as it now is: hkos tools accept {each.tool}\n")
+    if not found:
+        print("No tool is suspended.")
+
+
+def accept(options: Namespace) -> None:
+    """Only a version that the operator has been shown: a server may change it again meanwhile."""
+    home, tool = Home.find(), options.name
+    if not (now := next((each for each in _suspended(home) if each.tool == tool), None)):
+        raise Invalid(f"{tool} is not suspended; see hkos tools")
+    shown = json.decode(_shown(home).read_bytes()) if _shown(home).exists() else {}
+    if (options.digest or shown.get(tool)) != now.digest:
+        raise Invalid(f"{tool} has a version that you have not seen; read it with hkos tools")
+    operator.ask(home, core.Accept(tool, now.digest))
+    print(f"Accepted {tool} at {now.digest}.")
+
+
+def _suspended(home: Home) -> list[Suspension]:
+    with suppress(Unavailable):  # With the kernel down, the log has all there is.
+        operator.ask(home, core.Sign())
+    versions: dict[tuple[str, str], records.Record] = {}
+    pinned: dict[str, str] = {}
+    waiting: dict[str, str] = {}
+    with reading(home) as reader:
+        for _, record in reader.records():
+            if isinstance(event := record.event, records.Pinned | records.Suspended):
+                versions.setdefault((event.tool, event.digest), record)
+                waiting.pop(event.tool, None)
+                (pinned if isinstance(event, records.Pinned) else waiting)[event.tool] = (
+                    event.digest
+                )
+
+        def definition(tool: str, digest: str) -> Any:
+            return reader.payloads(versions[tool, digest])["description"]
+
+        return [
+            Suspension(tool, digest, definition(tool, pinned[tool]), definition(tool, digest))
+            for tool, digest in sorted(waiting.items())
+        ]
+
+
+def _shown(home: Home) -> Path:
+    return home.root / "shown-tools.json"
+
+
+def _lines(definition: object) -> list[str]:
+    return json.format(json.encode(definition, order="sorted")).decode().split("\n")
