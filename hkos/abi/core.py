@@ -4,7 +4,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from msgspec import Struct
 
-from hkos.abi.policy import Right, Unit
+from hkos.abi.policy import Policy, Right, Unit
 from hkos.abi.records import Outcome, Record, Sealed
 from hkos.abi.tasks import Labels, Task
 
@@ -84,12 +84,20 @@ class Revoke(ToCapabilities[None], frozen=True):
     capability: str
 
 
+class Reload(ToCapabilities[None], frozen=True):
+    """`config` is for the fast path. The core passes it on unread."""
+
+    policy: Policy
+    config: bytes
+
+
 class Push(Call[None], frozen=True):
     """Tasks as they now stand, or None for those that have ended."""
 
     service = "gate"
     tasks: dict[str, Task | None]
     whole: bool = False
+    config: bytes | None = None
 
 
 class Value(Struct, frozen=True):
@@ -133,13 +141,15 @@ class ToAdmission(Call[R_co], frozen=True):
     service = "admission"
 
 
-class Judge(ToAdmission[None], frozen=True):
-    """Apply a tool's rules to a call that is no effect."""
+class Case(Struct, frozen=True, omit_defaults=True):
+    """What the gate knows of a call, besides its arguments."""
 
-    call: str
-    task: str
-    tool: str
-    args: bytes
+    untraced: bool = False
+    """A target cannot be traced to a trusted source."""
+    appealed: bool = False
+    joins: bool = False
+    evidence: Payloads = {}
+    """For the approver and the log: `origins`, and the agent's `appeal`."""
 
 
 class Reserve(ToAdmission[bytes | None], frozen=True):
@@ -149,7 +159,12 @@ class Reserve(ToAdmission[bytes | None], frozen=True):
     task: str
     tool: str
     args: bytes
-    key: str | None
+    key: str | None = None
+    case: Case = Case()
+
+
+class Judge(Reserve, frozen=True):
+    """Refuse what the rules forbid outright. Nothing is charged, and nothing held."""
 
 
 class Dispatch(Reserve, frozen=True):
@@ -158,6 +173,32 @@ class Dispatch(Reserve, frozen=True):
 
 class Release(Reserve, frozen=True):
     """Charge for a call that the agent will run itself. It is never refunded."""
+
+
+class Deliver(ToAdmission[None], frozen=True):
+    """The result under the gate's own `key` has reached its caller."""
+
+    agent: str
+    key: str
+
+
+class Rule(ToAdmission[None], frozen=True):
+    hold: str
+    approved: bool
+    note: bytes = b'""'
+
+
+class Resolve(ToAdmission[None], frozen=True):
+    effect: str
+    applied: bool
+    result: bytes = b"null"
+
+
+class TopUp(ToAdmission[None], frozen=True):
+    level: str
+    unit: Unit
+    amount: int
+    note: bytes = b'""'
 
 
 class Pin(ToAdmission[bool], frozen=True):

@@ -40,6 +40,10 @@ class OverBudget(KernelError):
     """The call does not fit a context, token, time or risk budget."""
 
 
+class ApprovalPending(KernelError):
+    """The call is held as `id`. Once an operator approves it, the same call goes through, once."""
+
+
 class InDoubt(KernelError):
     """Effect `id` may or may not have happened. It stays charged and is not run again."""
 

@@ -34,6 +34,8 @@ class AgentRule(Struct, frozen=True, omit_defaults=True):
     priority: int
     context_tokens: int | None = None
     time_ns: int | None = None
+    observe: bool = False
+    """Its calls are judged and recorded, but only rights and budgets stop them."""
 
 
 class ToolRule(Struct, frozen=True, omit_defaults=True):
@@ -42,11 +44,15 @@ class ToolRule(Struct, frozen=True, omit_defaults=True):
     irreversible: bool
     risk: str | None = None
     deny_if: str | None = None
+    approve_if: str | None = None
+    public: bool = False
+    idempotent: bool = False
 
 
 class Policy(Struct, frozen=True):
     agents: dict[str, AgentRule] = {}
     tools: dict[str, ToolRule] = {}
+    hold_ns: int = 86_400 * 10**9
 
 
 def covers(pattern: str, resource: str) -> bool:

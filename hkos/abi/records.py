@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hkos.abi.policy import Limits, Policy
+from hkos.abi.policy import Limits, Policy, Unit
 from hkos.abi.tasks import Labels, Task
 
 FORMAT = 1
@@ -31,6 +31,10 @@ class Booted(Event, frozen=True):
     unclean: bool = False
     """The last run was cut off, so its final records of hot calls may be missing."""
     torn_bytes: int = 0
+
+
+class Reloaded(Event, frozen=True):
+    policy: Policy
 
 
 class Stopped(Event, frozen=True):
@@ -100,6 +104,42 @@ class Reserved(Event, frozen=True):
     fingerprint: str
     key: str | None = None
     """A keyed digest of the idempotency key."""
+    joins: bool = False
+    """The key is the gate's own, and lasts only until the result is delivered."""
+    approval: str = ""
+    concerns: list[str] = []
+    """What would have stopped it, but for that approval or for observe mode."""
+
+
+class Held(Event, frozen=True):
+    """The hold's id is the record's `call`."""
+
+    tool: str
+    risk: int
+    limits: Limits
+    fingerprint: str
+    concerns: list[str]
+    expires_ns: int
+
+
+class Ruled(Event, frozen=True):
+    approved: bool
+
+
+class Resolved(Event, frozen=True):
+    """An operator's word on an effect that was in doubt."""
+
+    applied: bool
+
+
+class Delivered(Event, frozen=True):
+    key: str
+
+
+class Granted(Event, frozen=True):
+    level: str
+    unit: Unit
+    amount: int
 
 
 class Dispatched(Event, frozen=True):
@@ -163,19 +203,31 @@ class Invoked(Event, frozen=True):
     failed: bool = False
 
 
+class Passed(Event, frozen=True):
+    """A call that the agent runs itself, and that had nothing to be charged or held for."""
+
+    tool: str
+    unlisted: bool = False
+    """Only observe mode let it through."""
+
+
 class Refused(Event, frozen=True):
     action: str
     target: str
     code: str
 
 
-HotEvent = Inferred | Prompted | Invoked | Read | Refused
+HotEvent = Inferred | Prompted | Invoked | Passed | Read | Refused
 """All that the fast path may put in the log. None of these changes the core's state."""
 
 TaskEvent = KeyCreated | KeyRevoked | TaskStarted | TaskEnded | Revoked | Tainted
 LedgerEvent = Wrote | Checkpointed | Restored
-AdmissionEvent = Reserved | Dispatched | Settled | Repeated | Leased | Pinned | Suspended
-AnyEvent = Booted | Stopped | Attached | TaskEvent | LedgerEvent | AdmissionEvent | HotEvent
+AdmissionEvent = (
+    Reserved | Dispatched | Settled | Repeated | Delivered | Leased | Pinned | Suspended
+)
+OperatorEvent = Held | Ruled | Resolved | Granted
+KernelEvent = Booted | Reloaded | Stopped | Attached
+AnyEvent = KernelEvent | TaskEvent | LedgerEvent | AdmissionEvent | OperatorEvent | HotEvent
 
 
 class Record(Struct, frozen=True, omit_defaults=True):

@@ -7,6 +7,8 @@ from msgspec import Struct
 from hkos.abi.errors import Denied, OverBudget, Refusal
 from hkos.abi.policy import Limits, Right, Unit
 
+UNTRUSTED, CONFIDENTIAL = "untrusted", "confidential"
+
 Labels = dict[str, str]
 """Each label, such as `untrusted`, with the call that brought it in."""
 

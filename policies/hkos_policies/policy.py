@@ -29,13 +29,15 @@ def kernel_runs(config: Config, tool: str) -> bool:
 def build(config: Config) -> Policy:
     with at("[kernel]"):
         _limits({"host": config.kernel})
+        with at("approval_expiry"):
+            hold_ns = amounts.duration_ns(config.kernel.approval_expiry) or 0
     for name, domain in config.domains.items():
         with at(f"[domains.{name}]"):
             _check_domain(domain, config)
     for name in config.mcp:
         if len(name) > 32:
             raise ConfigError(f"[mcp.{name}]: a server's name is up to 32 characters")
-    policy = Policy()
+    policy = Policy(hold_ns=hold_ns)
     for name, tool in config.tools.items():
         with at(f"[tools.{name}]"):
             if (tool.python or tool.command) and (name.endswith("*") or server_of(config, name)):
@@ -79,7 +81,10 @@ def _tool(tool: Tool) -> ToolRule:
         risk = None if tool.risk is None else rules.prepare(tool.risk)
     with at("deny_if"):
         deny_if = tool.deny_if and rules.prepare(tool.deny_if)
-    return ToolRule(tool.effect == "irreversible", risk, deny_if)
+    with at("approve_if"):
+        approve_if = tool.approve_if and rules.prepare(tool.approve_if)
+    irreversible = tool.effect == "irreversible"
+    return ToolRule(irreversible, risk, deny_if, approve_if, tool.public, tool.idempotent)
 
 
 def _agent(name: str, agent: Agent, config: Config) -> AgentRule:
@@ -99,6 +104,8 @@ def _agent(name: str, agent: Agent, config: Config) -> AgentRule:
     ]
     with at("time_budget"):
         time_ns = amounts.duration_ns(agent.time_budget)
+    with at("approval_wait"):
+        amounts.duration_ns(agent.approval_wait)
     domain = config.domains[agent.domain]
     return AgentRule(
         domain=agent.domain,
@@ -116,6 +123,7 @@ def _agent(name: str, agent: Agent, config: Config) -> AgentRule:
         priority=PRIORITIES.index(agent.priority),
         context_tokens=agent.context_budget,
         time_ns=time_ns,
+        observe=agent.observe,
     )
 
 
@@ -133,7 +141,7 @@ def warnings(config: Config) -> list[str]:
     rules = build(config)
     effects = {name: tool for name, tool in rules.tools.items() if tool.irreversible}
     found = [
-        f"[tools.{name}] is irreversible and has no risk, so every call to it is refused"
+        f"[tools.{name}] is irreversible and has no risk, so every call to it needs approval"
         for name, tool in effects.items()
         if tool.risk is None
     ]
@@ -144,6 +152,8 @@ def warnings(config: Config) -> list[str]:
         if other.startswith(f"{name}_")
     ]
     for name, agent in rules.agents.items():
+        if agent.observe:
+            found.append(f"[agents.{name}] is in OBSERVE MODE: no rule or hold stops its calls")
         unbounded = all(limit.amount is None for limit in agent.limits["risk"].values())
         if unbounded and any(
             covers(held, tool) for held in agent.grants["call"] for tool in effects

@@ -26,6 +26,8 @@ class Kernel(Budgeted, frozen=True):
     listen: str = "127.0.0.1:7437"
     window_ms: Annotated[float, Meta(ge=0, le=10_000)] = 50
     aging_ms: Annotated[float, Meta(ge=1, le=3_600_000)] = 2000
+    approval_expiry: float | str = "24h"
+    approval_webhook_env: Text | None = None
 
 
 class Model(Table, frozen=True):
@@ -57,6 +59,8 @@ class Agent(Budgeted, frozen=True):
     priority: Priority = "normal"
     context_budget: Positive | None = None
     time_budget: float | str | None = None
+    approval_wait: float | str | None = None
+    observe: bool = False
 
 
 class Tool(Table, frozen=True):
@@ -67,6 +71,13 @@ class Tool(Table, frozen=True):
     effect: Literal["read", "reversible", "irreversible"] = "irreversible"
     risk: float | str | None = None
     deny_if: Text | None = None
+    approve_if: Text | None = None
+    idempotent: bool = False
+    targets: list[Text] | None = None
+    known: list[Text] = []
+    trusted: list[Text] = []
+    confidential: bool = False
+    public: bool = False
     read: list[Text] = []
     write: list[Text] = []
     env: dict[str, str] = {}

@@ -7,13 +7,15 @@ risk is held from the first step, and is given back only if it was not applied.
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hkos.abi import records as ev
-from hkos.abi.core import Grant, Lease
-from hkos.abi.errors import InDoubt, Invalid, OverBudget, Refusal, Unavailable
+from hkos.abi.core import Grant, Lease, Reserve
+from hkos.abi.errors import Denied, InDoubt, Invalid, OverBudget, Refusal, Unavailable
 from hkos.abi.policy import Limits, Policy, ToolRule, closest, show
-from hkos.abi.tasks import Task, gone
+from hkos.abi.tasks import CONFIDENTIAL, Task, gone
 from hkos_tcb.budgets import Account, Budgets
+from hkos_tcb.holds import WHY, Holds
 from hkos_tcb.invariant import invariant
 from hkos_tcb.pricing import price
 
@@ -22,8 +24,14 @@ NEXT = {
     "dispatched": ("committed", "not_applied", "in_doubt"),
 }
 
+JOIN_NS = 3600 * 10**9
+"""How long a result that never reached its caller waits for a call with no key to join it."""
+
 SPARE_SHARE = 16
 """A lease takes at most this part of what is left beyond its need, since a crash forfeits it."""
+
+
+Decision = ev.Reserved | ev.Repeated | ev.Held | Refusal
 
 
 class Effect(Struct):
@@ -31,6 +39,7 @@ class Effect(Struct):
     terms: ev.Reserved
     state: str = "reserved"
     result: str = ""
+    ended_ns: int = 0
 
 
 class Admission:
@@ -39,30 +48,52 @@ class Admission:
         self.risk, self.tokens = Budgets("risk"), Budgets("tokens")
         self.open: dict[str, Effect] = {}
         self.by_key: dict[str, Effect] = {}
+        self.doubts: dict[str, Effect] = {}
+        self.holds = Holds()
         self.leases: dict[str, tuple[ev.Record, ev.Leased]] = {}
         self.pinned: dict[str, str] = {}
         self.suspended: dict[str, str] = {}
 
-    def price(self, tool: str, args: dict[str, Any]) -> int | Refusal:
-        return price(tool, closest(self.policy.tools, tool) or ToolRule(irreversible=True), args)
-
     def decide_reserve(
-        self, call: str, asked: ev.Reserved, args: dict[str, Any], *, now_ns: int
-    ) -> ev.Reserved | ev.Repeated | Refusal:
+        self, call: Reserve, asked: ev.Reserved, task: Task, args: dict[str, Any], *, now_ns: int
+    ) -> Decision:
         """`asked` has no price yet: that comes from the policy, never from the caller."""
-        if first := self.by_key.get(asked.key or "") or self.open.get(call):
-            return _repeat(first, asked)
+        rule = closest(self.policy.tools, call.tool) or ToolRule(irreversible=True)
+        first = self.by_key.get(asked.key or "") or self.open.get(call.call)
+        if first and not _lapsed(first, now_ns):
+            doubted = (first.state, first.terms.fingerprint) == ("in_doubt", asked.fingerprint)
+            # An idempotent tool may run again, and is charged already.
+            return asked if doubted and rule.idempotent else _repeat(first, asked)
         if self.risk.closed(asked.limits):
-            return gone("that made this call")
-        if isinstance(risk := self.price(asked.tool, args), Refusal):
-            return risk
+            return gone(task.id)
+
+        hold, case = self.holds.find(asked.fingerprint, now_ns), call.case
+        observed = task.agent in self.policy.agents and self.policy.agents[task.agent].observe
+        lenient = observed or case.appealed or bool(hold and "appeal" in hold.terms.concerns)
+        if isinstance(quote := price(call.tool, rule, args, lenient=lenient), Refusal):
+            return quote
+        risk, concerns = quote
+        if rule.public and CONFIDENTIAL in task.labels:
+            if not lenient:
+                return Denied.because(f"{call.tool} refused: {WHY['confidential']}")
+            concerns.append("confidential")
+        concerns += ["provenance"] * case.untraced + ["appeal"] * case.appealed
+
         room = self.risk.tightest(asked.limits, now_ns)
-        if room and risk > room[0]:
+        if room and risk > room[0] and not case.appealed:
             why = self.risk.shortfall(asked.limits, *room)
-            return OverBudget.because(
-                f"{asked.tool} of {show(risk, 'risk')} refused: {why}; see hkos budget"
-            )
-        return ev.Reserved(asked.tool, risk, asked.limits, asked.fingerprint, asked.key)
+            what = f"{call.tool} of {show(risk, 'risk')}"
+            return OverBudget.because(f"{what} refused: {why}; see hkos budget")
+        # An approval is of what the approver was shown, so a higher price needs another.
+        if hold and hold.approved and risk <= hold.terms.risk and not case.appealed:
+            return replace(asked, risk=risk, concerns=concerns, approval=hold.record.call)
+        if hold and not hold.approved and (not case.appealed or "appeal" in hold.terms.concerns):
+            return hold.refusal()
+        if not concerns or (observed and not case.appealed):
+            return replace(asked, risk=risk, concerns=concerns)
+        expires_ns = now_ns + self.policy.hold_ns
+        held = ev.Held(call.tool, risk, asked.limits, asked.fingerprint, concerns, expires_ns)
+        return self.holds.decide_hold(task.agent, held, now_ns)
 
     def decide_dispatch(self, call: str, task: Task, fingerprint: str) -> ev.Dispatched | Refusal:
         effect = self.open.get(call)
@@ -98,11 +129,15 @@ class Admission:
         return ev.Leased(limits, call.used, held), Grant(held, room[1], why)
 
     def apply(self, record: ev.Record) -> None:
+        self.holds.apply(record)
         match record.event:
-            case ev.Booted(policy=policy):
+            case ev.Booted(policy=policy) | ev.Reloaded(policy=policy):
                 self.policy = policy
             case ev.Reserved() as terms:
-                invariant(terms.key not in self.by_key, "at most once")
+                first = self.by_key.get(terms.key or "")
+                again = not first or first.state == "in_doubt" or _lapsed(first, record.at_ns)
+                invariant(again, "at most once")
+                self.doubts.pop(first.record.call if first else "", None)  # This run decides it.
                 self.risk.reserve(terms.limits, terms.risk, record.at_ns)
                 self.open[record.call] = Effect(record, terms)
                 if terms.key:
@@ -111,6 +146,13 @@ class Admission:
                 self._advance(record.call, "dispatched")
             case ev.Settled(outcome=outcome):
                 self._settle(self._advance(record.call, outcome), record)
+            case ev.Resolved(applied=applied):
+                self._resolve(self.doubts.pop(record.call), applied, record)
+            case ev.Delivered(key=key):
+                del self.by_key[key]
+            case ev.Granted(level=level, unit=unit, amount=amount):
+                budgets = self.risk if unit == "risk" else self.tokens
+                budgets.grants[level].spend(amount, record.at_ns)
             case ev.Leased() as lease:
                 self._renew(record, lease)
             case ev.Pinned(tool=tool, digest=digest):
@@ -136,10 +178,21 @@ class Admission:
         terms, applied = effect.terms, effect.state != "not_applied"
         spent = terms.risk if applied else 0
         self.risk.settle(terms.limits, reserved=terms.risk, spent=spent, at_ns=record.at_ns)
-        effect.result = record.sealed.get("result", [""])[0]
         del self.open[record.call]
-        if terms.key and not applied:
-            del self.by_key[terms.key]
+        if effect.state == "in_doubt":
+            self.doubts[record.call] = effect
+        self._close(effect, record)
+
+    def _resolve(self, effect: Effect, applied: bool, record: ev.Record) -> None:
+        effect.state = "committed" if applied else "not_applied"
+        if not applied:
+            self.risk.refund(effect.terms.limits, effect.terms.risk, effect.ended_ns)
+        self._close(effect, record)
+
+    def _close(self, effect: Effect, record: ev.Record) -> None:
+        effect.result, effect.ended_ns = record.sealed.get("result", [""])[0], record.at_ns
+        if effect.state == "not_applied" and self.by_key.get(effect.terms.key or "") is effect:
+            del self.by_key[effect.terms.key or ""]
 
     def _renew(self, record: ev.Record, lease: ev.Leased) -> None:
         _, old = self.leases.pop(record.task, (record, ev.Leased(lease.limits, 0, 0)))
@@ -152,6 +205,10 @@ class Admission:
             self.leases[record.task] = record, lease
 
 
+def _lapsed(first: Effect, now_ns: int) -> bool:
+    return first.terms.joins and first.state == "committed" and now_ns > first.ended_ns + JOIN_NS
+
+
 def _repeat(first: Effect, asked: ev.Reserved) -> ev.Repeated | Refusal:
     id = first.record.call
     if first.terms.fingerprint != asked.fingerprint:
@@ -159,5 +216,7 @@ def _repeat(first: Effect, asked: ev.Reserved) -> ev.Repeated | Refusal:
     if first.state == "committed":
         return ev.Repeated(id)
     if first.state == "in_doubt":
-        return InDoubt.because(f"effect {id} is in doubt and will not be run again; check it", id)
+        return InDoubt.because(
+            f"effect {id} is in doubt and is not run again; see hkos effects", id
+        )
     return Unavailable.because(f"effect {id} is still running; call again with the same key", id)

@@ -30,16 +30,27 @@ class Account:
             self._ticks.append((at_ns + TICK_NS, self.spent))
         self.spent += amount
 
+    def refund(self, amount: int, spent_at_ns: int) -> None:
+        """As if it had never been spent, so that no window gains by it."""
+        self.spent -= amount
+        self._ticks = [(end, n - amount * (end - TICK_NS > spent_at_ns)) for end, n in self._ticks]
+
 
 class Budgets:
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
         self.accounts: dict[str, Account] = defaultdict(Account)
+        self.grants: dict[str, Account] = defaultdict(Account)
+        """What operators have added to each limit. It ages out of a window as spending does."""
+
+    def left(self, level: str, limit: Limit, now_ns: int) -> int:
+        granted = self.grants[level].used(limit, now_ns) if level in self.grants else 0
+        return max(0, (limit.amount or 0) + granted - self.accounts[level].used(limit, now_ns))
 
     def tightest(self, limits: Limits, now_ns: int) -> tuple[int, str] | None:
         """What is left at the level that has least, and that level. None if none has a limit."""
         left = (
-            (max(0, limit.amount - self.accounts[level].used(limit, now_ns)), level)
+            (self.left(level, limit, now_ns), level)
             for level, limit in self._open(limits).items()
             if limit.amount is not None
         )
@@ -66,6 +77,10 @@ class Budgets:
         for level in self._open(limits):
             self.accounts[level].reserved -= reserved
             self.accounts[level].spend(spent, at_ns)
+
+    def refund(self, limits: Limits, amount: int, spent_at_ns: int) -> None:
+        for level in self._open(limits):
+            self.accounts[level].refund(amount, spent_at_ns)
 
     def _open(self, limits: Limits) -> Limits:
         # A task's account lasts as long as the task. In micro mode, a charge that was decided

@@ -83,7 +83,7 @@ class Capabilities:
 
     def apply(self, record: ev.Record) -> None:
         match record.event:
-            case ev.Booted(policy=policy):
+            case ev.Booted(policy=policy) | ev.Reloaded(policy=policy):
                 self._adopt(policy)
             case ev.KeyCreated() as key:
                 self.keys[key.digest] = key

@@ -16,9 +16,17 @@ from hkos.home import Home
 from hkos.link import respond
 from hkos.router import Router
 
-_VERBS = core.CreateKey, core.RevokeKey, core.Revoke, core.End, core.Accept, core.Sign
+_VERBS: tuple[type, ...] = (
+    core.CreateKey,
+    core.RevokeKey,
+    core.Revoke,
+    core.End,
+    core.Accept,
+    core.Sign,
+)
+_VERBS += core.Reload, core.Rule, core.Resolve, core.TopUp
 VERBS = {verb.__name__: verb for verb in _VERBS}
-MAX_REQUEST_BYTES = 1 << 20
+MAX_REQUEST_BYTES = 16 << 20
 
 
 async def listen(home: Home, router: Router) -> asyncio.Server:

@@ -17,24 +17,28 @@ MAX_PRICE = 1e12
 _compile = cache(cel.compile)
 
 
-def price(tool: str, rule: ToolRule, args: dict[str, Any]) -> int | Refusal:
-    """The risk of this call, in millionths. Anything unexpected is a refusal."""
+def price(
+    tool: str, rule: ToolRule, args: dict[str, Any], *, lenient: bool = False
+) -> tuple[int, list[str]] | Refusal:
+    """The risk of this call, in millionths, and why it needs an operator's word, if it does.
+
+    Anything unexpected is a refusal. So is `deny_if`, unless `lenient`.
+    """
     scope = {"args": _doubles(args), "length": lambda sized: float(len(sized))}
+    concerns = ["unpriced"] if rule.irreversible and rule.risk is None else []
     try:
-        denied = _compile(rule.deny_if or "false").execute(scope)
-        risk = 0.0 if denied else _compile(rule.risk or "0.0").execute(scope)
+        for name, test in (("deny_if", rule.deny_if), ("approve_if", rule.approve_if)):
+            if test and _compile(test).execute(scope) is not False:
+                concerns.append(name)
+                if name == "deny_if" and not lenient:
+                    return Denied.because(f"{tool} refused by its rule deny_if; see [tools.{tool}]")
+        risk = _compile(rule.risk).execute(scope) if rule.risk else 0
     except Exception as error:  # noqa: BLE001 - it raises many kinds, and all must fail closed
         return Denied.because(f"the rules of {tool} cannot judge these arguments: {error!r:.200}")
-    if denied is not False:
-        return Denied.because(f"{tool} refused by its rule deny_if; see [tools.{tool}]")
-    if rule.irreversible and rule.risk is None:
-        return Denied.because(
-            f"{tool} is irreversible and has no price; set risk or effect in [tools.{tool}]"
-        )
     if type(risk) not in (int, float) or not 0 <= risk <= MAX_PRICE:
         return Denied.because(f"{tool} is priced at {risk!r:.40}, not a number from 0 to 10^12")
     # However small a risk is, it is never free.
-    return int(max(round(risk * SCALE), risk > 0))
+    return int(max(round(risk * SCALE), risk > 0)), concerns
 
 
 def _doubles(value: Any) -> Any:

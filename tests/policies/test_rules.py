@@ -27,7 +27,7 @@ from hkos_tcb.pricing import price
 )
 def test_a_rule_means_what_an_operator_expects(rule, risk, five):
     args = {"n": five, "items": [1, five], "name": "a5 % 2"}
-    assert price("pay", ToolRule(True, prepare(rule)), args) == round(risk * SCALE)
+    assert price("pay", ToolRule(True, prepare(rule)), args) == (round(risk * SCALE), [])
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,6 @@ def test_a_rule_means_what_an_operator_expects(rule, risk, five):
         ("1", "args.n", {"n": 0}),
         ("1", "!args.to.endsWith('.org')", {"to": "a.org\0.evil"}),
         ("1", "args.id != 9007199254740993", {"id": 9007199254740992}),
-        (None, None, {}),
     ],
 )
 def test_anything_unexpected_is_refused(risk, deny_if, args):

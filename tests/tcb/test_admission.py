@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hkos.abi import records as ev
-from hkos.abi.core import Lease
+from hkos.abi.core import Case, Lease, Reserve
 from hkos.abi.errors import Refusal
 from hkos.abi.policy import SCALE, Limit, Policy, ToolRule
 from hkos.abi.tasks import Task
@@ -16,20 +16,22 @@ TASK = Task("t", "a", "d", "k", 0, 1, [], {})
 
 
 class Desk:
-    def __init__(self):
+    def __init__(self, **rule):
+        rule = ToolRule(True, **{"risk": "args.amount"} | rule)
         self.state, self.now, self.log = Admission(), 0, []
-        self.commit(ev.Booted(1, "hybrid", Policy({}, {"pay": ToolRule(True, "args.amount")})))
+        self.commit(ev.Booted(1, "hybrid", Policy({}, {"pay": rule})))
 
     def commit(self, event, call="", task="t"):
         if not isinstance(event, Refusal):
-            self.log.append(ev.Record(self.now, event, call, task))
+            self.log.append(ev.Record(self.now, event, call, task, "a"))
             self.state.apply(self.log[-1])
         return event
 
-    def reserve(self, call, amount, limits, key=None):
-        asked = ev.Reserved("pay", 0, limits, f"pay {amount}", key)
-        args = {"amount": amount}
-        return self.commit(self.state.decide_reserve(call, asked, args, now_ns=self.now), call)
+    def reserve(self, call, amount, limits, key=None, **case):
+        asked = ev.Reserved("pay", 0, limits, f"pay {amount}", key, case.get("joins", False))
+        asking, args = Reserve(call, "t", "pay", b"", key, Case(**case)), {"amount": amount}
+        decided = self.state.decide_reserve(asking, asked, TASK, args, now_ns=self.now)
+        return self.commit(decided, call)
 
     def end(self, call, outcome):
         self.commit(ev.Dispatched(), call)
@@ -161,3 +163,81 @@ def test_a_charge_that_races_its_tasks_end_neither_overdraws_nor_spoils_the_log(
     assert {level: a.reserved for level, a in replayed.risk.accounts.items()} == {
         "host": 60 * SCALE
     }
+
+
+def test_an_approval_fits_one_call_once_and_lapses():
+    desk = Desk(approve_if="args.amount > 5.0")
+    assert isinstance(desk.reserve("hold", 6, {}), ev.Held)
+    assert desk.reserve("again", 6, {}).id == "hold"
+    desk.commit(ev.Ruled(approved=True), "hold")
+    assert isinstance(desk.reserve("other", 7, {}), ev.Held)
+    assert desk.reserve("used", 6, {}).approval == "hold"
+    assert isinstance(desk.reserve("anew", 6, {}), ev.Held)
+    desk.commit(ev.Ruled(approved=True), "anew")
+    desk.commit(ev.Ruled(approved=False), "other")
+    assert desk.reserve("denied", 7, {}).code == "Denied"
+    desk.now = 24 * HOUR
+    assert isinstance(desk.reserve("late", 6, {}), ev.Held)
+
+
+def test_an_approval_covers_neither_the_budget_nor_a_higher_price():
+    desk, limits = Desk(approve_if="true"), {"host": Limit(10 * SCALE)}
+    for amount in (6, 7):
+        desk.reserve(f"hold {amount}", amount, limits)
+        desk.commit(ev.Ruled(approved=True), f"hold {amount}")
+    assert admitted(desk.reserve("first", 6, limits))
+    assert desk.reserve("second", 7, limits).code == "OverBudget"
+    dearer = ToolRule(True, "args.amount * 2.0", approve_if="true")
+    desk.commit(ev.Reloaded(Policy({}, {"pay": dearer})))
+    assert isinstance(desk.reserve("third", 7, {}), ev.Held)
+
+
+def test_an_appeal_runs_nothing_and_its_approval_overrules_a_rule_once():
+    desk = Desk(deny_if="true")
+    assert desk.reserve("refused", 6, {}).code == "Denied"
+    assert desk.reserve("appeal", 6, {}, appealed=True).concerns == ["deny_if", "appeal"]
+    assert desk.reserve("waiting", 6, {}).code == "ApprovalPending"
+    desk.commit(ev.Ruled(approved=True), "appeal")
+    assert admitted(desk.reserve("once", 6, {}))
+    assert desk.reserve("twice", 6, {}).code == "Denied"
+
+
+def test_an_agent_cannot_bury_the_approver(monkeypatch):
+    monkeypatch.setattr("hkos_tcb.holds.MAX_PER_AGENT", 2)
+    desk = Desk(risk=None)
+    kinds = [type(desk.reserve(f"{n}", n, {})) for n in range(3)]
+    assert kinds == [ev.Held, ev.Held, Refusal]
+
+
+def test_a_grant_and_a_refund_count_for_one_window_only():
+    desk, hourly = Desk(), {"host": Limit(100 * SCALE, HOUR)}
+    desk.reserve("doubted", 100, hourly)
+    desk.end("doubted", "in_doubt")
+    desk.commit(ev.Granted("host", "risk", 30 * SCALE))
+    assert desk.state.risk.tightest(hourly, desk.now) == (30 * SCALE, "host")
+    desk.now = 2 * HOUR
+    desk.reserve("later", 90, hourly)
+    desk.end("later", "committed")
+    desk.commit(ev.Resolved(applied=False), "doubted")
+    assert desk.state.risk.tightest(hourly, desk.now) == (10 * SCALE, "host")
+    assert desk.state.risk.accounts["host"].spent == 90 * SCALE
+
+
+def test_only_an_idempotent_tool_runs_again_from_doubt_and_is_not_charged_again():
+    desk = Desk(idempotent=True)
+    desk.reserve("first", 5, {}, "key")
+    desk.end("first", "in_doubt")
+    assert desk.reserve("other", 6, {}, "key").code == "Invalid"
+    assert desk.reserve("second", 5, {}, "key").risk == 0
+
+
+def test_the_gates_own_key_lasts_until_delivery_or_for_an_hour():
+    desk = Desk()
+    for call, then in (("a", ev.Delivered("key")), ("b", None)):
+        assert admitted(desk.reserve(call, 5, {}, "key", joins=True))
+        desk.end(call, "committed")
+        assert desk.reserve("retry", 5, {}, "key", joins=True) == ev.Repeated(call)
+        if then:
+            desk.commit(then)
+    desk.now = HOUR + 1
+    assert admitted(desk.reserve("c", 5, {}, "key", joins=True))

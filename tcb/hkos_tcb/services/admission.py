@@ -11,7 +11,8 @@ from hkos.abi import records as ev
 from hkos.abi.errors import Invalid, Refusal
 from hkos.abi.tasks import Task
 from hkos.router import Router
-from hkos_tcb.admission import Admission
+from hkos_tcb.admission import Admission, Decision, Effect
+from hkos_tcb.holds import Hold
 from hkos_tcb.journal import Journal
 from hkos_tcb.vault import slot_of
 
@@ -22,37 +23,67 @@ class Service:
         self._digest_key = digest_key
         journal.machines.append(self._state.apply)
         router.serve({core.Judge: self.judge, core.Release: self.release}, to=["gate", "tools"])
+        router.serve({core.Deliver: self.deliver}, to=["gate"])
+        router.serve({core.Rule: self.rule, core.Resolve: self.resolve}, to=["capabilities"])
+        router.serve({core.TopUp: self.top_up}, to=["capabilities"])
         router.serve({core.Reserve: self.reserve, core.Pin: self.pin}, to=["tools"])
         router.serve({core.Dispatch: self.dispatch, core.Settle: self.settle}, to=["tools"])
         router.serve({core.Abandon: self.abandon}, to=["tools"])
         router.serve({core.Lease: self.lease, core.Forfeit: self.forfeit}, to=["gate"])
         router.serve({core.Follow: self.follow, core.Accept: self.accept}, to=["capabilities"])
 
-    async def judge(self, call: core.Judge) -> None:
-        task = await self._call(core.Check(call.task, ("call", call.tool)))
-        if isinstance(why := self._state.price(call.tool, arguments.parse(call.args)), Refusal):
+    async def judge(self, call: core.Reserve) -> None:
+        task = await self._authorised(call)
+        if isinstance(why := self._decide(call, task)[0], Refusal) and why.code == "Denied":
             await self._journal.refuse(why, ("call", call.tool), call.call, task, args=call.args)
 
     async def reserve(self, call: core.Reserve) -> bytes | None:
-        task, args = await self._authorised(call), arguments.parse(call.args)
-        _, sealed = await self._journal.seal(task.slot, args=call.args)
-        key = None if call.key is None else self._digest(task.agent, call.key)
-        asked = ev.Reserved(call.tool, 0, task.limits["risk"], self._fingerprint(call, task), key)
-        event = self._state.decide_reserve(call.call, asked, args, now_ns=(now := time.time_ns()))
-        if isinstance(event, Refusal):
-            await self._journal.refuse(event, ("call", call.tool), call.call, task, args=call.args)
-        first = self._state.by_key.get(key or "")
-        # A reservation need not wait for the disk: its dispatch comes later in the same log.
-        await self._journal.commit(
-            ev.record(event, call.call, task, sealed, now), durable=bool(first)
+        task = await self._authorised(call)
+        _, sealed = await self._call(
+            core.Seal(task.slot, call.case.evidence | {"args": [call.args]})
         )
-        return await self._call(core.Unseal(first.result)) if first else None
+        event, first, now_ns = self._decide(call, task)
+        if isinstance(event, Refusal):
+            if event.code == "ApprovalPending":  # Asking again is how an agent waits.
+                raise replace(event, recorded=True).error()
+            await self._journal.refuse(event, ("call", call.tool), call.call, task, args=call.args)
+        # A reservation need not wait for the disk: its dispatch comes later in the same log.
+        fact = ev.record(event, call.call, task, sealed, now_ns)
+        await self._journal.commit(fact, durable=not isinstance(event, ev.Reserved))
+        if isinstance(event, ev.Held):
+            raise replace(Hold(fact, event).refusal(), recorded=True).error()
+        return await self._call(core.Unseal(first)) if isinstance(event, ev.Repeated) else None
 
     async def release(self, call: core.Release) -> None:
         await self.reserve(call)
-        reserved = self._state.open[call.call].record
-        event = ev.Settled("released")
-        await self._journal.commit(replace(reserved, at_ns=time.time_ns(), event=event, sealed={}))
+        await self._follow_up(self._state.open[call.call].record, ev.Settled("released"), {})
+
+    async def deliver(self, call: core.Deliver) -> None:
+        effect = self._state.by_key.get(key := self._digest(call.agent, call.key))
+        if effect and effect.terms.joins and effect.state == "committed":
+            await self._follow_up(effect.record, ev.Delivered(key), {})
+
+    async def rule(self, call: core.Rule) -> None:
+        _, sealed = await self._journal.seal(core.HOST_SLOT, note=call.note)
+        hold = self._state.holds.live(now_ns := time.time_ns()).get(call.hold)
+        # An approval may be taken back until it is used. A denial stands.
+        if hold is None or hold.approved in (False, call.approved):
+            raise Invalid(f"no call waits as {call.hold}; see hkos approvals")
+        event = ev.Ruled(call.approved)
+        await self._journal.commit(replace(hold.record, at_ns=now_ns, event=event, sealed=sealed))
+
+    async def resolve(self, call: core.Resolve) -> None:
+        if effect := self._state.doubts.get(call.effect):
+            sealed = await self._seal_result(effect, call.result)
+        if not (effect and call.effect in self._state.doubts):
+            raise Invalid(f"no effect is in doubt as {call.effect}; see hkos effects")
+        await self._follow_up(effect.record, ev.Resolved(call.applied), sealed)
+
+    async def top_up(self, call: core.TopUp) -> None:
+        if call.amount <= 0:
+            raise Invalid("a grant must be above zero")
+        _, sealed = await self._journal.seal(core.HOST_SLOT, note=call.note)
+        await self._journal.record(ev.Granted(call.level, call.unit, call.amount), sealed=sealed)
 
     async def pin(self, call: core.Pin) -> bool:
         _, sealed = await self._journal.seal(core.HOST_SLOT, description=call.description)
@@ -75,11 +106,9 @@ class Service:
 
     async def settle(self, call: core.Settle) -> None:
         if effect := self._state.open.get(call.call):
-            slot = slot_of(effect.record.sealed["args"][0])
-            _, sealed = await self._journal.seal(slot, result=call.result)
+            sealed = await self._seal_result(effect, call.result)
             if event := self._state.decide_settle(call.call, call.outcome):
-                fact = replace(effect.record, at_ns=time.time_ns(), event=event, sealed=sealed)
-                await self._journal.commit(fact)
+                await self._follow_up(effect.record, event, sealed)
 
     async def abandon(self, call: core.Abandon) -> None:
         for lost in sorted(self._state.open.keys() - set(call.running)):
@@ -105,12 +134,29 @@ class Service:
     async def follow(self, call: core.Follow) -> None:
         self._state.apply(call.record)
 
+    def _decide(self, call: core.Reserve, task: Task) -> tuple[Decision, str, int]:
+        """Also gives the result that its key has had, and the time."""
+        key = None if call.key is None else self._digest(task.agent, call.key)
+        terms = task.limits["risk"], self._fingerprint(call, task), key, call.case.joins
+        args, first = arguments.parse(call.args), self._state.by_key.get(key or "")
+        asked, now_ns = ev.Reserved(call.tool, 0, *terms), time.time_ns()
+        event = self._state.decide_reserve(call, asked, task, args, now_ns=now_ns)
+        return event, first.result if first else "", now_ns
+
+    async def _follow_up(self, first: ev.Record, event: ev.AnyEvent, sealed: ev.Sealed) -> None:
+        await self._journal.commit(replace(first, at_ns=time.time_ns(), event=event, sealed=sealed))
+
+    async def _seal_result(self, effect: Effect, result: bytes) -> ev.Sealed:
+        return (await self._journal.seal(slot_of(effect.record.sealed["args"][0]), result=result))[
+            1
+        ]
+
     async def _authorised(self, call: core.Reserve) -> Task:
         return await self._call(core.Check(call.task, ("call", call.tool)))
 
     def _fingerprint(self, call: core.Reserve, task: Task) -> str:
         # With the domain in it, an agent that has moved gets neither a rerun nor the old result.
-        return self._digest(task.domain, call.tool, call.args, call.key)
+        return self._digest(task.domain, task.agent, call.tool, call.args)
 
     def _digest(self, *parts: object) -> str:
         return hmac.digest(self._digest_key, msgpack.encode(parts), "sha256")[:16].hex()

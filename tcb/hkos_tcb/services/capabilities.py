@@ -25,7 +25,7 @@ class Service:
             {core.Start: self.start, core.End: self.end, core.Taint: self.taint}, to=["gate"]
         )
         router.serve({core.CreateKey: self.create_key, core.RevokeKey: self.revoke_key})
-        router.serve({core.Revoke: self.revoke})
+        router.serve({core.Revoke: self.revoke, core.Reload: self.reload})
 
     async def check(self, call: core.Check) -> Task:
         task = self._live(call.task)
@@ -83,6 +83,10 @@ class Service:
             raise event.error()
         await self._journal.record(event, task=self._live(event.tasks[0]))
         await self._push(event.tasks)
+
+    async def reload(self, call: core.Reload) -> None:
+        await self._announce(ev.Record(time.time_ns(), ev.Reloaded(call.policy)), [])
+        await self._router.call(core.Push(dict(self._state.tasks), True, call.config))
 
     def _live(self, task: str) -> Task:
         if task not in self._state.tasks:
