@@ -14,6 +14,7 @@ from hkos.abi.errors import Invalid, Unavailable
 from hkos.cli.audit import reading
 from hkos.cli.output import inert, print_json
 from hkos.home import Home
+from hkos_fastpath.tools.mcp import bell
 
 
 class Suspension(Struct, frozen=True):
@@ -48,6 +49,7 @@ def accept(options: Namespace) -> None:
     if (options.digest or shown.get(tool)) != now.digest:
         raise Invalid(f"{tool} has a version that you have not seen; read it with hkos tools")
     operator.ask(home, core.Accept(tool, now.digest))
+    bell.ring(home)
     print(f"Accepted {tool} at {now.digest}.")
 
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -67,6 +68,11 @@ async def get_progress(ctx: Context) -> Image:
     for step in (1, 2, 3):
         await ctx.report_progress(step, 3, f"step {step}")
     return Image(data=b"pixels", format="png")
+
+
+@server.tool()
+async def get_frozen() -> None:
+    time.sleep(600)
 
 
 @server.tool()

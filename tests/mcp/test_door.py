@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
+import json
 import re
 import sys
+from subprocess import PIPE, Popen
 
 import httpx2
 import pytest
@@ -15,7 +17,7 @@ from tests.mcp.kit import REVISIONS, Desk, desk, listed, names, speaking
 
 CONFIG = """
 [agents.clerk]
-tools = ["desk_*", "double", "shout", "broken", "own"]
+tools = ["desk_*", "double", "shout", "broken", "odd", "own"]
 risk_budget = 1000
 
 [agents.guest]
@@ -31,6 +33,10 @@ effect = "read"
 
 [tools.broken]
 python = "nowhere:nothing"
+
+[tools.odd]
+command = ["true"]
+parameters = { "$schema" = 7 }
 
 [tools.own]
 risk = 1
@@ -74,7 +80,7 @@ async def use_everything(session):
     tools = await listed(session)
     assert tools["desk_search"].output_schema["type"] == "object"
     assert tools["double"].description == "Twice n."
-    assert not {"broken", "own"} & tools.keys()
+    assert not {"broken", "odd", "own"} & tools.keys()
     assert (await session.call_tool("double", {"n": 4})).structured_content == {"n": 8}
     assert (await session.call_tool("shout", {"a": "b"})).structured_content == {"A": "B"}
     picture = await session.call_tool("desk_get_progress", progress_callback=on_progress)
@@ -112,6 +118,15 @@ async def test_the_stdio_bridge_serves_the_same(kernel, revision):
     )
     async with speaking(stdio_client(bridge, sys.__stderr__), revision) as session:
         await use_everything(session)
+
+
+def test_the_stdio_bridge_says_when_its_key_is_refused(kernel):
+    hello = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": HELLO}
+    command, env = [sys.executable, "-m", "hkos", "mcp"], kernel.env | {"HKOS_KEY": "hkos-wrong"}
+    with Popen(command, env=env, stdin=PIPE, stderr=PIPE, text=True) as bridge:
+        print(json.dumps(hello), file=bridge.stdin, flush=True)
+        assert "refused $HKOS_KEY" in bridge.stderr.read()
+    assert bridge.returncode == 1
 
 
 async def test_an_agent_is_served_only_what_it_may_call(kernel):

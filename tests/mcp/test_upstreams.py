@@ -56,7 +56,7 @@ def test_servers_that_offer_the_same_names_are_told_apart(task):
         found = task.tool_invoke(f"{server}_search", {"query": "pens"})
         assert found["structuredContent"]["desk"] == server
     offered = names(task)
-    assert len(set(offered)) == len(offered) == 3 * 14
+    assert len(set(offered)) == len(offered) == 3 * 15
     assert all(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) for name in offered)
     assert text(task.tool_invoke(next(n for n in offered if "a_dotted" in n))) == "dotted"
 
@@ -114,6 +114,18 @@ def test_a_server_past_a_limit_is_stopped_and_started_again(kernel, task):
     with suppress(hkos.ToolFailed):
         task.tool_invoke("a_get_memory", {"mb": 400})
     eventually(lambda: any("memory" in each["cause"] for each in kernel.json("status")["mcp"]))
+
+
+def test_a_server_that_freezes_is_started_again(tmp_path):
+    with (
+        Desk(tmp_path, AGENTS, desk("a", "timeout_s = 1")) as kernel,
+        kernel.connect(kernel.key("clerk")) as task,
+    ):
+        with pytest.raises(hkos.ToolFailed, match="time limit"):
+            task.tool_invoke("a_get_frozen")
+        with pytest.raises(hkos.ToolFailed, match="did not list its tools"):
+            task.irrev_commit("a_pay", {"amount": 1}, key="once")
+        assert text(task.irrev_commit("a_pay", {"amount": 1}, key="once")) == "paid"
 
 
 def test_a_changed_tool_is_suspended_until_the_version_shown_is_accepted(tmp_path):

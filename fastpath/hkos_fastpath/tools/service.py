@@ -35,7 +35,7 @@ class Tools:
         self._sandboxes = Sandboxes(self._spawner)
         self._effects = Effects(router, self._start, background)
         self._specs: dict[Describe, ToolSpec] = {}
-        self._secrets, self._health = settings.server_secrets, Health(home)
+        self._secrets, self._home, self._health = settings.server_secrets, home, Health(home)
         self._upstreams: dict[tuple[str, str], Upstream] = {}
         router.serve(
             {Describe: self.describe, Invoke: self.invoke, Commit: self.commit}, to=["gate"]
@@ -98,5 +98,6 @@ class Tools:
         if (domain, name) not in self._upstreams:
             server, key = self._config.mcp[name], self._secrets.get(name)
             link = partial(Link, domain, name, server, key, self._spawner, self._health)
-            self._upstreams[domain, name] = Upstream(self._router, self._config, domain, name, link)
+            upstream = Upstream(self._router, self._config, self._home, domain, name, link)
+            self._upstreams[domain, name] = upstream
         return self._upstreams[domain, name]

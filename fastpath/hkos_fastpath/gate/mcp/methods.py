@@ -9,6 +9,7 @@ import mcp_types as types
 from mcp import MCPError
 from mcp.server.context import ServerRequestContext
 from mcp.shared.uri_template import UriTemplate
+from mcp_types.methods import validate_server_result
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from msgspec import ValidationError, convert, json
 
@@ -48,7 +49,8 @@ class Methods:
             tool["inputSchema"] = tool["inputSchema"] | {"type": "object"}
             if _older(context) and tool.get("outputSchema", {}).get("type") != "object":
                 tool.pop("outputSchema", None)
-        return types.ListToolsResult.model_validate({"tools": tools})
+        sayable = [tool for tool in tools if _sayable(tool, context.protocol_version)]
+        return types.ListToolsResult.model_validate({"tools": sayable})
 
     async def call_tool(
         self, context: Context, params: types.CallToolRequestParams
@@ -196,6 +198,16 @@ class Methods:
 def _older(context: Context) -> bool:
     """Whether this revision allows only an object as a structured result."""
     return context.protocol_version not in MODERN_PROTOCOL_VERSIONS
+
+
+def _sayable(tool: Json, revision: str) -> bool:
+    """One schema that this revision cannot express would make the SDK refuse the whole list."""
+    alone = {"tools": [tool], "resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+    try:
+        validate_server_result("tools/list", max(revision, "2025-11-25"), alone)
+    except ValueError:
+        return False
+    return True
 
 
 def _all(by_server: dict[str, list[Json]]) -> list[Json]:

@@ -24,6 +24,8 @@ RETRY_S = 1
 """A server that fails to start is left alone for this long."""
 STORY_S = 2
 MAX_CAUSE_CHARS = 2000
+MIN_SECRET_CHARS = 12
+"""A shorter key may be a common word, and hiding that would garble results."""
 
 
 class Link:
@@ -42,7 +44,8 @@ class Link:
         self._session: asyncio.Future[Session | str] | None = None
         """The connection, or why there could be none."""
         self._keeping: asyncio.Task[None] | None = None
-        self._users = 0
+        self.calls = 0
+        """How many the server is working on."""
         self._retry_at = 0.0
         self._latest: object = None
         """The newest report on its health, so that a slow one cannot overwrite it."""
@@ -55,17 +58,14 @@ class Link:
             self._keeping = asyncio.create_task(self._keep(self._session))
         if isinstance(session := await asyncio.shield(self._session), str):
             raise ToolFailed(session)
-        self._users += 1
         try:
             yield session
         except ToolFailed as error:
             raise ToolFailed(self.redact(str(error))[:MAX_CAUSE_CHARS]) from None
-        finally:
-            self._users -= 1
 
     def give_up(self, session: "Session", cause: str) -> None:
         """On a server that hangs, unless it may only be busy with another's call."""
-        if self._users == 1:
+        if not self.calls:
             session.close(cause)
 
     def redact(self, text: str) -> str:
@@ -74,7 +74,9 @@ class Link:
     def encode(self, value: object) -> bytes:
         """As JSON, without the key, which a server may well echo."""
         text = json.encode(value)
-        return text.replace(json.encode(self._key)[1:-1], b"[key]") if self._key else text
+        if self._key and len(self._key) >= MIN_SECRET_CHARS:
+            return text.replace(json.encode(self._key)[1:-1], b"[key]")
+        return text
 
     def note_up(self) -> None:
         self._latest = None

@@ -15,10 +15,11 @@ from msgspec import json, msgpack
 from hkos.abi import arguments, core
 from hkos.abi.errors import Denied, Invalid, KernelError, ToolFailed
 from hkos.abi.tools import Failed, Returned
+from hkos.home import Home
 from hkos.router import Router
 from hkos_fastpath import calls
 from hkos_fastpath.calls import Listing, Shelf
-from hkos_fastpath.tools.mcp import names
+from hkos_fastpath.tools.mcp import bell, names
 from hkos_fastpath.tools.mcp.link import Link
 from hkos_policies.schema import Config
 
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 FRESH_S = 1
 WATCH_S = 0.5
-"""How often changes are passed on, and the core is asked about suspended tools."""
+"""How often changes are passed on, and an acceptance is looked for."""
 
 Json = dict[str, Any]
 
@@ -45,6 +46,7 @@ class Upstream:
         self,
         router: Router,
         config: Config,
+        home: Home,
         domain: str,
         name: str,
         link: Callable[[Callable[[Shelf], None]], Link],
@@ -54,6 +56,7 @@ class Upstream:
         self._tools: dict[str, _Tool] = {}
         self._listed: tuple[Session | None, float] = None, 0
         self._changed_at = 0.0
+        self._home, self._rung = home, bell.last_rung(home)
         self._pinning = asyncio.Lock()
         self._listings: dict[Listing, tuple[asyncio.Task[list[Json] | None], float]] = {}
         self._missed: set[Listing] = set()
@@ -143,6 +146,7 @@ class Upstream:
             return None
         if listing in self._missed:
             self._missed.remove(listing)
+            self._link.note_up()
             self._announce("resources" if listing == "resourceTemplates" else listing)
         return entries
 
@@ -207,8 +211,10 @@ class Upstream:
             with suppress(KernelError):
                 while self._changed:
                     await self._call(calls.Changed(self._domain, self._name, self._changed.pop()))
-                async with self._pinning:
-                    await self._pin({name: tool.definition for name, tool in self._tools.items()})
+                if (rung := bell.last_rung(self._home)) != self._rung:
+                    async with self._pinning:
+                        await self._pin({name: t.definition for name, t in self._tools.items()})
+                    self._rung = rung
             await asyncio.sleep(WATCH_S)
 
 
@@ -219,6 +225,7 @@ class Waiting:
         self._link, self._send = link, send
 
     async def run(self, args: bytes, timeout_s: float) -> Returned | Failed:
+        self._link.calls += 1
         try:
             async with asyncio.timeout(timeout_s):
                 result = await self._send(json.decode(args))
@@ -226,6 +233,8 @@ class Waiting:
             return Failed(f"it ran past its time limit of {timeout_s:g} s, and was told to cancel")
         except ToolFailed as error:
             return Failed(self._link.redact(str(error)))
+        finally:
+            self._link.calls -= 1
         if result.get("isError"):
             said = (part.get("text", "") for part in result["content"] if part["type"] == "text")
             return Failed(self._link.redact("\n".join(said)) or "it reported an error")
