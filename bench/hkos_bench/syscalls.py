@@ -39,10 +39,11 @@ risk = "args.amount"
 ECHO = """
 import asyncio, socket, uvloop
 class Echo(asyncio.Protocol):
-    def connection_made(self, transport): self.data_received = transport.write
+    def connection_made(self, transport): self.write = transport.write
+    def data_received(self, data): self.write(data)
     def connection_lost(self, error): loop.stop()
 loop = uvloop.new_event_loop()
-loop.run_until_complete(loop.create_unix_connection(Echo, sock=socket.socket(fileno=0)))
+kept = loop.run_until_complete(loop.create_unix_connection(Echo, sock=socket.socket(fileno=0)))
 loop.run_forever()
 """
 
