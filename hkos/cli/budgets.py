@@ -3,38 +3,56 @@
 import time
 from argparse import Namespace
 
-from hkos.abi.policy import SCALE
+from hkos import operator
+from hkos.abi import core
+from hkos.abi.policy import Limits, Unit, show
 from hkos.cli.audit import rebuilt
 from hkos.cli.output import print_json, print_table
 from hkos.home import Home
-
-WINDOWS = {None: "total", 3600 * 10**9: "hour", 86_400 * 10**9: "day"}
+from hkos_policies import amounts
+from hkos_policies.problems import ConfigError, unknown
+from hkos_userland.forensics.balances import WINDOWS, Balance, balances
 
 
 def budget(options: Namespace) -> None:
     state, now_ns = rebuilt(Home.find()), time.time_ns()
-    chains = [agent.limits for agent in state.capabilities.policy.agents.values()]
-    chains += [task.limits for task in state.capabilities.tasks.values()]
-    rows: list[dict[str, str | float | None]] = []
-    for budgets, scale in ((state.admission.risk, SCALE), (state.admission.tokens, 1)):
-        for level, limit in dict(
-            pair for chain in chains for pair in chain[budgets.unit].items()
-        ).items():
-            account = budgets.accounts[level]
-            used = account.used(limit, now_ns)
-            rows.append(
-                {
-                    "level": level,
-                    "unit": budgets.unit,
-                    "limit": None if limit.amount is None else limit.amount / scale,
-                    "per": WINDOWS[limit.window_ns],
-                    "spent": (used - account.reserved) / scale,
-                    "reserved": account.reserved / scale,
-                    "left": None if limit.amount is None else max(0, limit.amount - used) / scale,
-                }
-            )
+    rows = [
+        row
+        for budgets in (state.admission.risk, state.admission.tokens)
+        for row in balances(budgets, state.levels(budgets.unit), now_ns)
+    ]
     if options.json:
         print_json(rows)
     else:
-        header = ("LEVEL", "UNIT", "LIMIT", "PER", "SPENT", "RESERVED", "LEFT")
-        print_table(header, (list(row.values()) for row in rows))
+        columns = Balance.__struct_fields__
+        cells = ([getattr(row, column) for column in columns] for row in rows)
+        print_table([column.upper() for column in columns], cells)
+
+
+def grant(options: Namespace) -> None:
+    unit: Unit = "tokens" if options.tokens else "risk"
+    given = amounts.limit(options.amount, unit)
+    if not given.amount or given.window_ns:
+        raise ConfigError(f"{options.amount!r} is no grant; write a plain number above zero")
+    levels = rebuilt(home := Home.find()).levels(unit)
+    level = _level(options.level, levels)
+    if levels[level].amount is None:
+        raise ConfigError(f"{level} has no limit on {unit}, so a grant would add nothing")
+    operator.ask(home, core.TopUp(level, unit, given.amount, options.note))
+    window_ns = levels[level].window_ns
+    lasts = f", for one {WINDOWS[window_ns]}" if window_ns else ""
+    print(f"Granted {show(given.amount, unit)} {unit} to {level}{lasts}.")
+
+
+def _level(typed: str, levels: Limits) -> str:
+    """`refunds`, `agent refunds` and `agent:refunds` all name the same level."""
+    name = " ".join(typed.replace(":", " ").split())
+    found = [name] if name in levels else [each for each in levels if each.split()[-1] == name]
+    if len(found) > 1:
+        choices = " or ".join(level.replace(" ", ":") for level in found)
+        raise ConfigError(f"{typed!r} is ambiguous; write {choices}")
+    if not found:
+        if name.removeprefix("task ").startswith("t-"):
+            raise ConfigError(f"{typed} is no live task with such a budget; see hkos budget")
+        raise unknown("level", typed, levels)
+    return found[0]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec import to_builtins
 
 from hkos.abi.errors import Unavailable
-from hkos.cli.output import print_json, print_table
+from hkos.cli.output import observe_banner, print_json, print_table
 from hkos.home import Home
 from hkos.operator import not_running
 from hkos.supervisor import status as published
@@ -73,8 +73,9 @@ def status(options: Namespace) -> int:
 
 def _summary(running: published.Status) -> str:
     state = "serving" if running.serving else "not serving (it is starting, or see its log)"
+    banner = f"{observe_banner(running.observed)}\n" if running.observed else ""
     return (
-        f"HKOS is {state} in {running.mode} mode.\n"
+        f"{banner}HKOS is {state} in {running.mode} mode.\n"
         f"  config  {running.config or 'built in; hkos init writes one'}\n"
         f"  socket  {running.socket}\n"
         f"  url     {running.url}"

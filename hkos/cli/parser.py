@@ -1,7 +1,9 @@
 """Every command and its options."""
 
-from argparse import Action, ArgumentParser, Namespace, _SubParsersAction
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace, _SubParsersAction
 from pathlib import Path
+
+from msgspec import json
 
 Commands = _SubParsersAction
 
@@ -12,6 +14,17 @@ class _Version(Action):
 
         print(f"hkos {version('hkos-kernel')}")
         parser.exit()
+
+
+def _note(text: str) -> bytes:
+    return json.encode(text.encode(errors="replace").decode())
+
+
+def _json(text: str) -> bytes:
+    try:
+        return json.encode(json.decode(text))
+    except (ValueError, RecursionError) as error:
+        raise ArgumentTypeError(f"{error}; quote it for the shell, as '{{\"id\": 7}}'") from None
 
 
 def build() -> ArgumentParser:
@@ -77,7 +90,30 @@ def build() -> ArgumentParser:
         top, "revoke", "tasks:revoke", "revoke a capability or a task, and all under it"
     )
     revoke.add_argument("id", help="from hkos ps")
-    command(top, "budget", "budgets:budget", "show what is spent and left", json=True)
+    budget = command(top, "budget", "budgets:budget", "show what is spent and left", json=True)
+    grant = command(
+        budget.add_subparsers(metavar="COMMAND"), "grant", "budgets:grant", "add to a budget"
+    )
+    grant.add_argument("level", help="host, or the name of a domain, an agent or a live task")
+    grant.add_argument("amount")
+    grant.add_argument("--tokens", action="store_true", help="tokens, in place of risk")
+
+    held = command(top, "approvals", "approvals:show", "show the calls that are held", json=True)
+    held.add_argument("id", nargs="?", help="only this one")
+    approve = command(top, "approve", "approvals:approve", "let a held call run, once")
+    approve.add_argument("--grant", action="store_true", help="top up each budget that is short")
+    deny = command(top, "deny", "rulings:deny", "refuse a held call")
+    for ruling in (approve, deny):
+        ruling.add_argument("id", help="from hkos approvals")
+    for noted in (grant, approve, deny):
+        noted.add_argument("--note", type=_note, default="", metavar="TEXT", help="for the log")
+    command(top, "effects", "effects:show", "show the effects that are in doubt", json=True)
+    resolve = command(top, "resolve", "rulings:resolve", "settle an effect that is in doubt")
+    resolve.add_argument("id", help="from hkos effects")
+    outcome = resolve.add_mutually_exclusive_group(required=True)
+    outcome.add_argument("--applied", action="store_true", help="it happened, and stays charged")
+    outcome.add_argument("--not-applied", action="store_true", help="it did not, and is refunded")
+    resolve.add_argument("--result", type=_json, metavar="JSON", help="what a repeat is told")
 
     mcp = command(top, "mcp", "mcp:bridge", "serve /mcp on stdio, with the key in $HKOS_KEY")
     mcp.add_argument("--url", help="the kernel's; default: that of the one in $HKOS_HOME")

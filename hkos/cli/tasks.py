@@ -7,7 +7,7 @@ from hkos.abi import core
 from hkos.abi.errors import Invalid
 from hkos.abi.policy import SCALE
 from hkos.abi.syscalls import PRIORITIES
-from hkos.cli.output import clock, print_json, print_table
+from hkos.cli.output import clock, observe_banner, print_json, print_table
 from hkos.home import Home
 from hkos.supervisor import status
 
@@ -21,6 +21,9 @@ def ps(options: Namespace) -> None:
     tasks = state.capabilities.tasks
     if options.task and options.task not in tasks:
         raise Invalid(f"no live task is called {options.task}; see hkos ps")
+    observed = [name for name, agent in state.capabilities.policy.agents.items() if agent.observe]
+    if observed and not options.json:
+        print(observe_banner(observed), end="\n\n")
     if options.task and options.json:
         return print_json(tasks[options.task])
     if options.task:
@@ -40,6 +43,7 @@ def ps(options: Namespace) -> None:
             "tokens": state.spent[task.id]["tokens"],
             "risk": state.spent[task.id]["risk"] / SCALE,
             "labels": list(task.labels),
+            "mode": "OBSERVE" if task.agent in observed else "enforce",
         }
         for task in tasks.values()
     ]
@@ -55,6 +59,7 @@ def ps(options: Namespace) -> None:
         "TOKENS",
         "RISK",
         "LABELS",
+        "MODE",
     )
     return print_table(header, (list(row.values()) for row in rows))
 

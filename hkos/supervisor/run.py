@@ -80,6 +80,7 @@ class Supervisor:
             started_at=self._started_at,
             processes=processes(self._kernel),
             helpers=processes(self._helpers),
+            observed=[name for name, agent in self._plan.config.agents.items() if agent.observe],
         )
 
     def _publish(self) -> None:

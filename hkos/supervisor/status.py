@@ -28,6 +28,8 @@ class Status(Struct, frozen=True):
     processes: list[Process]
     helpers: list[Process]
     """The spawner and the engine workers, which are outside the kernel in every mode."""
+    observed: list[str] = []
+    """The agents that are in observe mode."""
 
 
 def lock(home: Home, name: str, *, wait_s: float, how: int = fcntl.LOCK_EX) -> int | None:

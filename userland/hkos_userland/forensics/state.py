@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from hkos.abi import records as ev
+from hkos.abi.policy import Limits, Unit
 from hkos_tcb.admission import Admission
 from hkos_tcb.capabilities import Capabilities
 
@@ -16,9 +17,24 @@ class State:
         self.spent: dict[str, Counter[str]] = defaultdict(Counter)
         """The `tokens` and `risk` of each live task."""
         for _, record in records:
-            self._count(record)
-            self.capabilities.apply(record)
-            self.admission.apply(record)
+            self.apply(record)
+
+    def apply(self, record: ev.Record) -> None:
+        self._count(record)
+        self.capabilities.apply(record)
+        self.admission.apply(record)
+
+    def levels(self, unit: Unit) -> Limits:
+        """Every level of the policy's agents and of the live tasks."""
+        chains = [agent.limits for agent in self.capabilities.policy.agents.values()]
+        chains += [task.limits for task in self.capabilities.tasks.values()]
+        return {level: limit for chain in chains for level, limit in chain[unit].items()}
+
+    def limits_now(self, agent: str, then: Limits) -> Limits:
+        """The risk limits that now bind a call which was first made under those of `then`."""
+        rule, live = self.capabilities.policy.agents.get(agent), self.capabilities.tasks
+        own = {level: limit for level, limit in then.items() if level.removeprefix("task ") in live}
+        return (rule.limits["risk"] if rule else {}) | own
 
     def _count(self, record: ev.Record) -> None:
         match record.event:
@@ -36,3 +52,5 @@ class State:
                 record.task in self.born_ns
             ):
                 self.spent[record.task]["risk"] += self.admission.open[record.call].terms.risk
+            case ev.Resolved(applied=False) if record.task in self.born_ns:
+                self.spent[record.task]["risk"] -= self.admission.doubts[record.call].terms.risk

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import json
 
 from hkos.abi import records as ev
-from hkos.abi.policy import show
+from hkos.abi.policy import Policy, show
 
 
 def describe(record: ev.Record, payloads: Callable[[ev.Record], dict[str, Any]]) -> str:
@@ -17,10 +17,15 @@ def describe(record: ev.Record, payloads: Callable[[ev.Record], dict[str, Any]])
         text = value if isinstance(value, str) else json.encode(value).decode()
         return text if len(text) <= 200 else text[:199] + "…"
 
+    def note() -> str:
+        return f": {text}" if (text := brief("note")) else ""
+
     match record.event:
         case ev.Booted() as boot:
             cut = "; the last run was cut off, so its final hot calls may be missing"
-            return f"in {boot.mode} mode{cut if boot.unclean else ''}"
+            return f"in {boot.mode} mode{cut if boot.unclean else ''}{_observed(boot.policy)}"
+        case ev.Reloaded(policy=policy):
+            return f"{len(policy.agents)} agents, {len(policy.tools)} tools{_observed(policy)}"
         case ev.KeyCreated(key=key, agent=agent):
             return f"{key} for {agent}"
         case ev.KeyRevoked(key=key, tasks=tasks):
@@ -37,8 +42,25 @@ def describe(record: ev.Record, payloads: Callable[[ev.Record], dict[str, Any]])
             return record.call
         case ev.Restored(checkpoint=checkpoint, versions=versions):
             return f"{checkpoint}, putting back {len(versions)} keys"
-        case ev.Reserved(tool=tool, risk=risk):
-            return f"{tool} {brief('args')} at risk {show(risk, 'risk')}"
+        case ev.Reserved(tool=tool, risk=risk, approval=approval, concerns=concerns):
+            what = f"{tool} {brief('args')} at risk {show(risk, 'risk')}"
+            if approval:
+                return f"{what}, approved as {approval}"
+            return f"OBSERVE MODE let through ({', '.join(concerns)}) {what}" if concerns else what
+        case ev.Held(tool=tool, risk=risk, concerns=concerns):
+            what = f"{tool} {brief('args')} at risk {show(risk, 'risk')}"
+            return f"{record.call} ({', '.join(concerns)}) {what}"
+        case ev.Ruled(approved=approved):
+            return f"{record.call} {'approved' if approved else 'denied'}{note()}"
+        case ev.Resolved(applied=applied):
+            return f"{record.call} " + (f"applied: {brief('result')}" if applied else "not applied")
+        case ev.Granted(level=level, unit=unit, amount=amount):
+            return f"{show(amount, unit)} {unit} to {level}{note()}"
+        case ev.Delivered():
+            return f"the result of {record.call} reached its caller"
+        case ev.Passed(tool=tool, unlisted=unlisted):
+            what = f"{tool} {brief('args')}" if "args" in record.sealed else tool
+            return f"OBSERVE MODE let through (unlisted) {what}" if unlisted else what
         case ev.Settled(outcome=outcome):
             result = f": {brief('result')}" if record.sealed else ""
             return f"{record.call} {outcome.replace('_', ' ')}{result}"
@@ -58,3 +80,8 @@ def describe(record: ev.Record, payloads: Callable[[ev.Record], dict[str, Any]])
         case ev.Refused(code=code):
             return f"{code}: {brief('reason')}"
     return ""
+
+
+def _observed(policy: Policy) -> str:
+    names = [name for name, agent in policy.agents.items() if agent.observe]
+    return f"; OBSERVE MODE for {', '.join(names)}" if names else ""
