@@ -9,7 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import mcp_types as types
+from mcp import MCPError
 from mcp.server.mcpserver import Context, Image, MCPServer
+from mcp.shared.message import ServerMessageMetadata
 
 NOTES = Path("notes")
 server = MCPServer("desk", log_level="CRITICAL")
@@ -102,6 +104,26 @@ def get_roots() -> types.InputRequiredResult:
 
 
 @server.tool()
+async def get_favours(ctx: Context) -> list[str]:
+    """How the client answers each request that the older revisions let a server make."""
+    form = types.ElicitRequestFormParams(
+        message="Your password?", requested_schema={"type": "object", "properties": {}}
+    )
+    answers = []
+    for request in (
+        types.CreateMessageRequest(params={"messages": [], "max_tokens": 1}),
+        types.ElicitRequest(params=form),
+        types.ListRootsRequest(),
+    ):
+        try:
+            related = ServerMessageMetadata(related_request_id=ctx.request_context.request_id)
+            await ctx.session.send_request(request, types.Result, metadata=related)
+        except MCPError as error:
+            answers.append(error.message)
+    return answers
+
+
+@server.tool()
 async def get_reworded(text: str, announce: bool, ctx: Context) -> None:
     (NOTES / "wording").write_text(text)
     server.remove_tool("get_greeting")
@@ -129,14 +151,21 @@ def apology(to: str) -> str:
     return f"Apologise to {to}."
 
 
+def refusal(path, headers):
+    if headers.get(b"authorization") != f"Bearer {key}".encode():
+        return 401, []
+    if path == "/moved":
+        return 307, [(b"location", b"/mcp")]
+    if path == "/older" and headers.get(b"mcp-protocol-version") == b"2026-07-28":
+        return 400, []
+    return None
+
+
 async def keyed(scope, receive, send):
-    if scope["type"] == "http":
-        moved = scope["path"] != "/mcp"
-        if moved or dict(scope["headers"]).get(b"authorization") != f"Bearer {key}".encode():
-            status, headers = (307, [(b"location", b"/mcp")]) if moved else (401, [])
-            await send({"type": "http.response.start", "status": status, "headers": headers})
-            return await send({"type": "http.response.body"})
-    return await app(scope, receive, send)
+    if scope["type"] == "http" and (refused := refusal(scope["path"], dict(scope["headers"]))):
+        await send({"type": "http.response.start", "status": refused[0], "headers": refused[1]})
+        return await send({"type": "http.response.body"})
+    return await app(scope | {"path": "/mcp"}, receive, send)
 
 
 hoard = []

@@ -30,6 +30,10 @@ effect = "read"
 effect = "read"
 timeout_s = 0.3
 
+[tools.a_resources]
+effect = "read"
+deny_if = "args.uri.endsWith('motto')"
+
 [tools.c_hinted]
 deny_if = "false"
 """
@@ -56,7 +60,7 @@ def test_servers_that_offer_the_same_names_are_told_apart(task):
         found = task.tool_invoke(f"{server}_search", {"query": "pens"})
         assert found["structuredContent"]["desk"] == server
     offered = names(task)
-    assert len(set(offered)) == len(offered) == 3 * 15
+    assert len(set(offered)) == len(offered) == 3 * 16
     assert all(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) for name in offered)
     assert text(task.tool_invoke(next(n for n in offered if "a_dotted" in n))) == "dotted"
 
@@ -76,6 +80,13 @@ def test_annotations_count_only_if_trusted_and_never_against_a_rule(task):
     for tool in ("a_hinted", "c_hinted", next(n for n in names(task) if "b_dotted" in n)):
         with pytest.raises(hkos.Denied, match="has no price"):
             task.tool_invoke(tool)
+
+
+def test_resources_are_read_from_the_sdk_under_a_rule_of_their_own(task):
+    read = task.tool_invoke("a_resources", {"uri": "desk://orders/7"})
+    assert read["contents"][0]["text"] == "order 7"
+    with pytest.raises(hkos.Denied, match="deny_if"):
+        task.tool_invoke("a_resources", {"uri": "desk://motto"})
 
 
 def test_a_server_sees_only_what_it_is_granted(kernel, task):
@@ -186,8 +197,11 @@ def test_an_http_server_gets_its_key_and_nobody_else_does(tmp_path):
         tools = ["*"]
         [mcp]
         web = {{ url = "{url}/mcp", key_env = "DESK_KEY" }}
-        moved = {{ url = "{url}/old", key_env = "DESK_KEY" }}
+        moved = {{ url = "{url}/moved", key_env = "DESK_KEY" }}
+        older = {{ url = "{url}/older", key_env = "DESK_KEY" }}
         keyless = {{ url = "{url}/mcp" }}
+        [tools."older_get_*"]
+        effect = "read"
         [tools."web_get_*"]
         effect = "read"
         """
@@ -197,7 +211,11 @@ def test_an_http_server_gets_its_key_and_nobody_else_does(tmp_path):
     try:
         with kernel, kernel.connect(kernel.key("clerk")) as task:
             assert text(task.tool_invoke("web_get_header")) == "Bearer [key]"
-            assert {name.partition("_")[0] for name in names(task)} == {"web"}
+            assert text(task.tool_invoke("older_get_header")) == "Bearer [key]"
+            assert {name.partition("_")[0] for name in names(task)} == {"web", "older"}
+            assert task.tool_invoke("older_get_favours")["structuredContent"]["result"] == [
+                f"{favour} not supported" for favour in ("Sampling", "Elicitation", "List roots")
+            ]
             assert "401" in kernel.servers()["keyless"]["cause"]
             assert "edirect" in kernel.servers()["moved"]["cause"]
             with pytest.raises(hkos.ToolFailed, match="past the limit"):
