@@ -18,7 +18,7 @@ Priority = Literal["low", "normal", "high", "urgent"]
 PRIORITIES: tuple[Priority, ...] = ("low", "normal", "high", "urgent")
 
 Name = Annotated[str, Meta(min_length=1, max_length=512)]
-Names = Annotated[list[Name], Meta(max_length=1024)]
+Names = Annotated[list[Name], Meta(max_length=256)]
 Count = Annotated[int, Meta(ge=0, le=10**15)]
 Json = Annotated[bytes, Meta(max_length=MAX_VALUE_BYTES)]
 
