@@ -7,7 +7,7 @@ either is what breaking out of a carelessly quoted field looks like.
 import ast
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import yaml
@@ -26,7 +26,9 @@ def parse(text: str) -> Any:
     if body == "None":
         return None
     bracketed = body.startswith(("{", "[", "("))
-    slow = [_python if bracketed else _yaml] if len(body) <= MAX_SLOW_CHARS else []
+    slow: list[Callable[[str], Any]] = (
+        [_python if bracketed else _yaml] if len(body) <= MAX_SLOW_CHARS else []
+    )
     for reader in (_json, *slow):
         try:
             return reader(body)
@@ -86,6 +88,7 @@ def _yaml(text: str) -> Any:
         raise ValueError("not a collection")
     stack: list[list[Any]] = [[]]
     read = 0
+    event: Any
     for event in yaml.parse(text, _LOADER):
         if "#" in text[read : event.start_mark.index] or getattr(event, "tag", None):
             raise ValueError("a comment or a tag")

@@ -86,6 +86,10 @@ class Sources:
         self._sealed = True
 
     @property
+    def size_bytes(self) -> int:
+        return self._queued_bytes + self._kept_bytes
+
+    @property
     def labels(self) -> set[str]:
         self._read()
         return set(self._labels)
@@ -180,6 +184,7 @@ class Sources:
     def _index_result(self, seen: Seen, call: str) -> None:
         rule = self._rules[seen.name] = self._rule(seen.name)
         parts, tool = results.split(rule, seen.text, seen.failed), seen.name.removeprefix(ALIAS)
+        self._labels.update(parts.labels(rule))  # The rule may have changed since it was read.
         for field, texts in parts.trusted.items():
             self._index.add(texts, Place(True, "trusted field", f"{tool}.{field}", call))
         self._index.add(parts.untrusted + parts.names, Place(False, "tool", tool, call))

@@ -23,6 +23,7 @@ def targets(rule: Tool | None, args: dict[str, Any]) -> list[Target]:
     wanted = rule.targets
     priced = _reads(rule.risk) if wanted is None and isinstance(rule.risk, str) else frozenset()
     found: list[Target] = []
+    stack: list[tuple[str, tuple[str, ...], Any, bool]]
     stack = [(k, (k,), v, wanted is None) for k, v in reversed(args.items())]
     while stack:
         shown, keys, value, inside = stack.pop()
