@@ -5,6 +5,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 from msgspec import msgpack
@@ -47,14 +48,18 @@ async def start(boot: Boot, router: Router) -> AsyncIterator[Callable[[], Awaita
         Tools(router, settings, Home(Path(boot.home)), background)
     if "inference" in here:
         from hkos_fastpath.inference.service import Inference
+        from hkos_fastpath.webhook import Webhook
 
         Inference(router, settings)
+        Webhook(router, settings.webhook)
     if "gate" in here:
         from hkos_fastpath.gate.gate import Gate
         from hkos_fastpath.gate.http.door import HttpDoor
+        from hkos_fastpath.gate.reloading import reload
         from hkos_fastpath.gate.socket_door import SocketDoor
 
         gate = Gate(router, settings.config, boot.policy, background)
+        gate.table.on_reload = partial(reload, router, gate, settings.config, boot.policy)
         door, http = SocketDoor(gate), HttpDoor(gate, settings.config, background)
 
     async def serving() -> None:

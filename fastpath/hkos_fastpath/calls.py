@@ -5,7 +5,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from hkos.abi.chat import Prompt, Reply, ToolSpec
-from hkos.abi.core import Call, Load, R_co, Rewind, Value, Write
+from hkos.abi.core import Call, Case, Load, R_co, Rewind, Value, Write
+from hkos.abi.policy import Policy
+from hkos_policies.schema import Config
 
 RATE_LIMITED = "rate limited"
 """The `id` of an `Unavailable` that a model server caused by answering 429."""
@@ -96,6 +98,14 @@ class PutBack(ToContext[Value], frozen=True):
     """Where the keys that may change lie."""
 
 
+class Adopt(Call[None], frozen=True):
+    """A reloaded configuration. It reaches the gate inside the core's `Push`."""
+
+    service = "tools"
+    config: Config
+    policy: Policy
+
+
 class Describe(Call[ToolSpec], frozen=True):
     service = "tools"
     cancellable = True
@@ -128,7 +138,7 @@ class SaysReadOnly(Call[bool], frozen=True):
 
 
 class Changed(Call[None], frozen=True):
-    """One of an MCP server's lists is no longer what it was."""
+    """One of an MCP server's lists is no longer what it was. With no server, the kernel's own."""
 
     service = "gate"
     domain: str
@@ -158,9 +168,23 @@ class Invoke(Call[bytes], frozen=True):
     args: bytes
 
 
-class Commit(Invoke, frozen=True):
-    """Run a tool as an effect: on a permit, and at most once for its key."""
+class Commit(Call[tuple[bytes, bool]], frozen=True):
+    """Run a tool as an effect. Also answers whether its key had run it already."""
 
-    cancellable = False
+    service = "tools"
+    invoke: Invoke
     agent: str
     key: str | None
+    case: Case
+
+
+class Announce(Call[None], frozen=True):
+    """A call has been held."""
+
+    service = "inference"
+    id: str
+    domain: str
+    agent: str
+    task: str
+    tool: str
+    reason: str

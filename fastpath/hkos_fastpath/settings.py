@@ -1,6 +1,7 @@
 """What the supervisor hands a fast-path process. Each gets only what its services need."""
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from hkos_policies.schema import Config
 
@@ -13,3 +14,15 @@ class Settings(Struct, frozen=True):
     """`gate` and `http` are listening. `spawner` and `engine MODEL` are dial lines."""
     server_secrets: dict[str, str] = {}
     """MCP servers' keys, by server."""
+    webhook: str | None = None
+
+
+def overwrite(held: Struct, new: Struct) -> None:
+    """Make `held` equal `new` in place, since many objects hold it, or one of its tables."""
+    for name in held.__struct_fields__:
+        mine, theirs = getattr(held, name), getattr(new, name)
+        if not isinstance(mine, dict):
+            force_setattr(held, name, theirs)
+        elif mine is not theirs:
+            mine.clear()
+            mine.update(theirs)

@@ -72,6 +72,8 @@ def build() -> ArgumentParser:
         runner.add_argument(
             "--unconfined", action="store_true", help="go on if this host has no sandbox"
         )
+    reload = command(top, "reload", "reload:reload", "swap the policy, and keep what was spent")
+    reload.add_argument("--config", type=Path, metavar="FILE", help="default: the one in force")
     command(top, "down", "lifecycle:down", "stop the kernel")
     command(
         top, "status", "lifecycle:status", "show the kernel's processes and addresses", json=True
@@ -173,4 +175,13 @@ def build() -> ArgumentParser:
     replay.add_argument(
         "--data", type=Path, metavar="DIR", required=True, help="holds tau*.jsonl.gz"
     )
+    for name, about, files in (
+        ("injection", "recorded prompt injections, through the gateway", "agentdojo*.jsonl.gz"),
+        ("admission", "recorded writes, under budgets of each size", "tau*.jsonl.gz"),
+    ):
+        replay = command(bench, name, "bench:run", about, json=True)
+        replay.set_defaults(name=name)
+        replay.add_argument(
+            "--data", type=Path, metavar="DIR", required=True, help=f"holds {files}"
+        )
     return parser

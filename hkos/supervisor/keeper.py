@@ -21,7 +21,7 @@ class Keeper:
     def __init__(
         self, group: Group, folder: Path, lock: int, on_change: Callable[[], None]
     ) -> None:
-        self._group, self._folder, self._lock, self._on_change = group, folder, lock, on_change
+        self._group, self._folder, self._lock, self.on_change = group, folder, lock, on_change
         self.running: dict[str, Process] = {}
         self.restarts, self.serving = 0, False
         self.first_start: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
@@ -42,6 +42,22 @@ class Keeper:
                 )
         await self._kill()
 
+    async def greet_again(self) -> None:
+        """Returns once each process can read its new greeting. One that has died will get it."""
+        for program in self._group.programs:
+            if program.greeting and (process := self.running.get(program.name)) and process.stdin:
+                process.stdin.transport.set_write_buffer_limits(0)
+                process.stdin.write(wire.frame(program.greeting()))
+                with suppress(ConnectionError):
+                    await process.stdin.drain()
+
+    async def restart(self) -> None:
+        """Returns once no process of the group is one that ran before."""
+        for process in list(self.running.values()):
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+
     async def _keep(self) -> None:
         if self._group.on_demand:
             await _readable(self._group.on_demand.fileno())
@@ -56,7 +72,7 @@ class Keeper:
             if not self.first_start.done():
                 self.first_start.set_result(False)
             self.restarts += 1
-            self._on_change()
+            self.on_change()
             # The first restart is at once. A group that keeps dying is retried ever more slowly.
             backoff_s = 0 if time.monotonic() - began > STEADY_S else backoff_s
             await asyncio.sleep(backoff_s)
@@ -65,7 +81,7 @@ class Keeper:
     async def _run_once(self) -> None:
         for program in self._group.programs:
             self.running[program.name] = await self._start(program)
-        self._on_change()
+        self.on_change()
         ready = asyncio.create_task(self._await_ready())
         ends = {asyncio.create_task(p.wait()): name for name, p in self.running.items()}
         try:
@@ -87,7 +103,7 @@ class Keeper:
             start_new_session=True,
         )
         if program.greeting and process.stdin:
-            process.stdin.write(wire.frame(program.greeting))
+            process.stdin.write(wire.frame(program.greeting()))
         return process
 
     async def _await_ready(self) -> None:
@@ -96,7 +112,7 @@ class Keeper:
                 await _readable(pipe)
                 os.read(pipe, 1)
         self.serving = True
-        self._on_change()
+        self.on_change()
         if not self.first_start.done():
             self.first_start.set_result(True)
 

@@ -3,7 +3,7 @@
 import os
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +15,8 @@ from hkos.placement import CORE, MODES, Boot
 from hkos_fastpath.inference.engine import models as engine
 from hkos_fastpath.settings import Settings
 from hkos_policies import policy
-from hkos_policies.problems import ConfigError
+from hkos_policies.loader import check_url
+from hkos_policies.problems import ConfigError, at
 from hkos_policies.schema import Config, Mcp, Model, Tool
 from hkos_sandbox import profile
 
@@ -31,8 +32,8 @@ class Program:
     arguments: list[str]
     environment: dict[str, str]
     descriptors: list[int]
-    greeting: bytes | None = None
-    """Sent as a frame on its standard input."""
+    greeting: Callable[[], bytes] | None = None
+    """A frame for its standard input. It is made anew each time, so that a reload lasts."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,12 @@ class Plan:
         return groups
 
     def helpers(self) -> list[Group]:
+        """The spawner's group, then each engine's."""
+
+        def spec() -> bytes:
+            return msgpack.encode(spawner_spec(self.config, self.path, self.home, self.unconfined))
+
         line = self._line("spawner")[1].fileno()
-        spec = msgpack.encode(spawner_spec(self.config, self.path, self.home, self.unconfined))
         arguments = _module("hkos_sandbox.spawner", str(line))
         groups = [Group([Program("spawner", arguments, _environment(*_SANDBOX), [line], spec)])]
         for name, model in self._embedded().items():
@@ -96,15 +101,22 @@ class Plan:
             secrets = provider_keys(self.config)
         server_secrets = server_keys(self.config) if "tools" in services else {}
         descriptors |= {line: self._line(line)[0].fileno() for line in lines}
+        hook = webhook(self.config) if "inference" in services else None
         core_only = services[-1] in CORE
-        settings = msgpack.encode(
-            None if core_only else Settings(self.config, secrets, descriptors, server_secrets)
-        )
-        rules = policy.build(self.config)
-        boot = Boot(self.mode, name, str(self.home.root), rules, ready_fd, Raw(settings))
+
+        def boot() -> bytes:
+            settings = msgpack.encode(
+                None
+                if core_only
+                else Settings(self.config, secrets, descriptors, server_secrets, hook)
+            )
+            rules = policy.build(self.config)
+            told = Boot(self.mode, name, str(self.home.root), rules, ready_fd, Raw(settings))
+            return msgpack.encode(told)
+
         environment = _environment() if core_only else _environment(*_SANDBOX, *_NETWORK)
         passed = [ready_fd, *descriptors.values()]
-        return Program(name, _module("hkos.process"), environment, passed, msgpack.encode(boot))
+        return Program(name, _module("hkos.process"), environment, passed, boot)
 
     def _embedded(self) -> dict[str, str]:
         local = {name: m for name, m in policy.models(self.config).items() if not m.url}
@@ -116,6 +128,14 @@ class Plan:
         if name not in self._lines:
             self._lines[name] = dial.make_line()
         return self._lines[name]
+
+
+def webhook(config: Config) -> str | None:
+    if (variable := config.kernel.approval_webhook_env) is None:
+        return config.kernel.approval_webhook
+    with at(f"[kernel]: approval_webhook_env: ${variable}"):
+        check_url(url := os.environ.get(variable, "").strip())
+    return url
 
 
 def provider_keys(config: Config) -> dict[str, str]:

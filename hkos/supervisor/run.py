@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hkos.abi.errors import Unavailable
 from hkos.home import Home, address
-from hkos.supervisor import status
+from hkos.supervisor import reloading, status
 from hkos.supervisor.keeper import STOP_S, Keeper
 from hkos.supervisor.plan import Plan
 from hkos_policies.loader import listen_address
@@ -32,6 +32,7 @@ class Supervisor:
         self._home, self._started_at = home, time.time()
         self._lock = _claim(home)
         self._plan = Plan(home, config, path, mode, unconfined, _gate(home), _http(config))
+        self._reloads = reloading.listen(home)
         self._groups = self._plan.kernel(), self._plan.helpers()
         self._kernel: list[Keeper] = []
         self._helpers: list[Keeper] = []
@@ -48,8 +49,11 @@ class Supervisor:
         await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
         if serving := starting.done() and starting.result():
             self._helpers = [Keeper(group, *keep) for group in self._groups[1]]
+            serve = reloading.Reloading(self._plan, self._kernel, self._helpers[0]).serve
+            door = await asyncio.start_unix_server(serve, sock=self._reloads)
             on_serving(self._status())
             await stopping
+            door.close()
         # The fast path first: its last effects need the spawner, and its last records the core.
         for keeper in (*reversed(self._kernel), *self._helpers):
             await keeper.stop()

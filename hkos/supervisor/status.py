@@ -8,6 +8,9 @@ from msgspec import Struct, json
 
 from hkos.home import Home
 
+RELOAD_SOCKET = "reload.sock"
+"""Where the supervisor takes a new configuration, in the run folder."""
+
 
 class Process(Struct, frozen=True):
     name: str

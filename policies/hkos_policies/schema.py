@@ -27,6 +27,7 @@ class Kernel(Budgeted, frozen=True):
     window_ms: Annotated[float, Meta(ge=0, le=10_000)] = 50
     aging_ms: Annotated[float, Meta(ge=1, le=3_600_000)] = 2000
     approval_expiry: float | str = "24h"
+    approval_webhook: Text | None = None
     approval_webhook_env: Text | None = None
 
 
@@ -90,6 +91,7 @@ class Mcp(Table, frozen=True):
     command: list[str] = []
     url: Text | None = None
     key_env: Text | None = None
+    pack: Text | None = None
     trust_annotations: bool = False
     read: list[Text] = []
     write: list[Text] = []
@@ -105,3 +107,4 @@ class Config(Table, frozen=True):
     agents: dict[str, Agent] = {}
     tools: dict[str, Tool] = {}
     mcp: dict[str, Mcp] = {}
+    packs: list[Text] = []

@@ -4,13 +4,14 @@
                                     trusted ┊ confined
 
 FD is the answering end of a dial line, and each call on it follows `hkos.abi.tools`. Standard input
-brings one frame, a `SpawnerSpec`, and is then a lifeline. The spawner stands between each caller
-and its worker, so the clock, the counters and the connection are all out of a tool's reach.
+brings a `SpawnerSpec`, then another at each reload, and is a lifeline. The spawner stands between
+each caller and its worker, so the clock, the counters and the connection are out of a tool's reach.
 
 Two more calls are for MCP servers: `mcp NAME` starts one, and `story NAME` asks what became of it.
 """
 
 import asyncio
+import os
 import resource
 import socket
 import sys
@@ -39,11 +40,14 @@ class Spawner:
         self._sandboxes: dict[Open, Sandbox] = {}
         self._servers: dict[tuple[str, str], Server] = {}
         self._calls: set[asyncio.Task[None]] = set()
+        self._tool_calls: set[asyncio.Task[None]] = set()
+        """Those of the calls that are not to an MCP server, and so end soon."""
         self._lives: set[asyncio.Task[None]] = set()
+        self._retiring: set[asyncio.Task[None]] = set()
 
     async def run(self, lifeline: int) -> None:
         cut = asyncio.Event()
-        self._loop.add_reader(lifeline, cut.set)  # nothing follows the spec but the end
+        self._loop.add_reader(lifeline, self._reload, lifeline, cut)
         self._loop.add_reader(self._line, self._answer)
         await cut.wait()
         self._loop.remove_reader(lifeline)
@@ -53,6 +57,14 @@ class Spawner:
         for sandbox in self._sandboxes.values():
             sandbox.stop("the spawner is stopping")
         await asyncio.gather(*self._lives)
+
+    def _reload(self, lifeline: int, cut: asyncio.Event) -> None:
+        """Later calls get new sandboxes, and so each tool's code as it now is."""
+        if (spec := _read_spec(lifeline)) is None:
+            cut.set()
+            return
+        old, self._sandboxes, self._spec = list(self._sandboxes.values()), {}, spec
+        _hold(self._retiring, asyncio.create_task(_retire(old, set(self._tool_calls))))
 
     def _answer(self) -> None:
         note, connection = dial.answer(self._line)
@@ -70,6 +82,8 @@ class Spawner:
                 if server in self._spec.servers:
                     await self._serve_mcp(verb, call.domain, server, connection)
                     return
+                if this := asyncio.current_task():
+                    _hold(self._tool_calls, this)
                 sandbox, worker = await self._open(call)
             except (Refused, OSError, MsgspecError, UnicodeDecodeError) as error:
                 await self._send(connection, Unstartable(str(error)))
@@ -108,7 +122,7 @@ class Spawner:
                 if not warm:
                     raise
         # It has died, or never ran. Of the calls that notice together, the first starts another.
-        if self._sandboxes.get(call) is sandbox:
+        if self._sandboxes.get(call) in (sandbox, None):
             self._sandboxes[call] = self._start(call)
         sandbox = self._sandboxes[call]
         return sandbox, await sandbox.worker()
@@ -143,6 +157,26 @@ class Spawner:
         await self._loop.sock_sendall(connection, wire.frame(msgpack.encode(message)))
 
 
+async def _retire(sandboxes: list[Sandbox], calls: set[asyncio.Task[None]]) -> None:
+    if calls:
+        await asyncio.wait(calls)
+    for sandbox in sandboxes:
+        sandbox.stop("the policy was reloaded")
+
+
+def _read_spec(lifeline: int) -> SpawnerSpec | None:
+    """None at its end. It is unbuffered, or the next spec might wait unseen in a buffer."""
+
+    def read(size: int) -> bytes:
+        data = b""
+        while len(data) < size and (more := os.read(lifeline, size - len(data))):
+            data += more
+        return data if len(data) == size else b""
+
+    message = read(int.from_bytes(read(4)))
+    return msgpack.decode(message, type=SpawnerSpec) if message else None
+
+
 def _hold(tasks: set[asyncio.Task[None]], task: asyncio.Task[None]) -> None:
     tasks.add(task)
     task.add_done_callback(tasks.discard)
@@ -152,10 +186,8 @@ async def main(fd: int) -> None:
     _linux.prctl(_linux.SET_DUMPABLE, 0)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_WANTED_FDS, hard)), hard))
-    stdin = sys.stdin.buffer
-    if message := stdin.read(int.from_bytes(stdin.read(4))):
-        spec = msgpack.decode(message, type=SpawnerSpec)
-        await Spawner(spec, socket.socket(fileno=fd)).run(stdin.fileno())
+    if spec := _read_spec(sys.stdin.fileno()):
+        await Spawner(spec, socket.socket(fileno=fd)).run(sys.stdin.fileno())
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.notes import Notes
 from hkos_fastpath.gate.sessions import Session, Sessions
 from hkos_fastpath.gate.table import Table
+from hkos_fastpath.gate.tracing import Tracing
 
 
 class Lifecycle:
@@ -28,10 +29,12 @@ class Lifecycle:
         table: Table,
         notes: Notes,
         sessions: Sessions,
+        tracing: Tracing,
         background: Background,
     ) -> None:
         self._call, self._policy, self._table = router.call, policy, table
         self._notes, self._sessions, self._background = notes, sessions, background
+        self._tracing = tracing
         self._adopting: dict[str, asyncio.Task[None]] = {}
         self._tainting = WeakValueDictionary[str, asyncio.Lock]()
 
@@ -52,6 +55,8 @@ class Lifecycle:
         call: syscalls.CtxAlloc,
         named: str | None = None,
     ) -> syscalls.Started:
+        if session.agent not in self._policy.agents:
+            raise Denied(f'agent "{session.agent}" is no longer in the policy; ask an operator')
         agent, domain = session.agent, self._policy.agents[session.agent].domain
 
         def keys(patterns: list[str] | None) -> list[str] | None:
@@ -74,6 +79,12 @@ class Lifecycle:
             named,
         )
         self._sessions.hold(session, task := await self._call(start))
+        if (
+            call.goal
+            and task in self._table.tasks
+            and (seen := self._tracing.of(self._table.get(task)))
+        ):
+            seen.add_goal(call.goal)
         return syscalls.Started(task, agent, domain)
 
     async def fork(self, entered: Entered, call: syscalls.Fork) -> syscalls.Started:
@@ -104,8 +115,9 @@ class Lifecycle:
     async def taint(self, entered: Entered, labels: Iterable[str]) -> None:
         """Label the task, durably, before it sees the content that carries these labels."""
         # Labels are the whole tree's. A child may have ended while its effect ran.
-        root = (entered.task.ancestors or [entered.task.id])[0]
-        if self._lacks(root, labels):
+        root = (entered.author.ancestors or [entered.author.id])[0]
+        if lacking := self._lacks(root, labels):
+            self._tracing.mark(entered.author, lacking)
             async with self._tainting.setdefault(root, asyncio.Lock()):
                 if new := self._lacks(root, labels):
                     await self._notes.flush()

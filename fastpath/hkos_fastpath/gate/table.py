@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from hkos.abi import core
 from hkos.abi.errors import Refusal
@@ -13,12 +13,13 @@ from hkos.router import Router
 
 
 class Table:
-    def __init__(self, router: Router, on_end: Callable[[str], None]) -> None:
+    def __init__(self, router: Router, on_end: Callable[[Task], None]) -> None:
         self._router, self._on_end = router, on_end
         self.tasks: dict[str, Task] = {}
         self.rights: dict[str, Rights] = {}
         self._working: dict[str, set[_Lifetime]] = defaultdict(set)
         self._loop = asyncio.get_running_loop()
+        self.on_reload: Callable[[bytes], Awaitable[None]] | None = None
         router.serve({core.Push: self._take}, to=["capabilities"])
 
     def get(self, id: str) -> Task:
@@ -41,11 +42,13 @@ class Table:
         for id, task in changes.items():
             if task:
                 self.tasks[id], self.rights[id] = task, Rights(task.capabilities)
-            elif self.tasks.pop(id, None):
+            elif ended := self.tasks.pop(id, None):
                 del self.rights[id]
                 for lifetime in self._working.pop(id, ()):
                     lifetime.cut(gone(id))
-                self._on_end(id)
+                self._on_end(ended)
+        if push.config and self.on_reload:
+            await self.on_reload(push.config)
 
 
 class _Lifetime:

@@ -5,7 +5,6 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
 
-from hkos.abi import core
 from hkos.abi.chat import Function, ToolSpec
 from hkos.abi.errors import ToolFailed
 from hkos.abi.policy import closest
@@ -13,9 +12,9 @@ from hkos.abi.tools import Failed
 from hkos.home import Home
 from hkos.router import Router
 from hkos_fastpath.background import Background
-from hkos_fastpath.calls import Browse, Commit, Describe, Invoke, SaysReadOnly
+from hkos_fastpath.calls import Adopt, Browse, Commit, Describe, Invoke, SaysReadOnly
 from hkos_fastpath.line import Line
-from hkos_fastpath.settings import Settings
+from hkos_fastpath.settings import Settings, overwrite
 from hkos_fastpath.tools.effects import Effects, Started
 from hkos_fastpath.tools.mcp import names
 from hkos_fastpath.tools.mcp.health import Health
@@ -41,19 +40,25 @@ class Tools:
             {Describe: self.describe, Invoke: self.invoke, Commit: self.commit}, to=["gate"]
         )
         router.serve({Browse: self.browse, SaysReadOnly: self.says_read_only}, to=["gate"])
+        router.serve({Adopt: self.adopt}, to=["gate"])
+
+    async def adopt(self, call: Adopt) -> None:
+        overwrite(self._config, call.config)
+        self._specs = {}
 
     async def describe(self, call: Describe) -> ToolSpec:
         """What the configuration leaves unsaid comes from the function itself."""
-        if call not in self._specs:
-            tool = self._tools[call.tool]
+        specs = self._specs  # What is learnt across a reload is not kept.
+        if call not in specs:
+            tool = self._tools.get(call.tool, Tool())
             description, parameters = tool.description, tool.parameters
             if tool.python and not (description and parameters):
                 async with self._sandboxes.open(call.domain, call.tool) as waiting:
                     description = description or waiting.ready.description
                     parameters = parameters or waiting.ready.parameters
             function = Function(call.tool, description, parameters or {"type": "object"})
-            self._specs[call] = ToolSpec(function)
-        return self._specs[call]
+            specs[call] = ToolSpec(function)
+        return specs[call]
 
     async def browse(self, call: Browse) -> list[dict[str, Any]] | None:
         return await self._upstream(call.domain, call.server).offers(call.listing, call.patience_s)
@@ -63,16 +68,14 @@ class Tools:
         return bool(server and await self._upstream(call.domain, server).says_read_only(call.tool))
 
     async def invoke(self, call: Invoke) -> bytes:
-        if (rule := self._rule(call.tool)) and rule.deny_if:
-            await self._router.call(core.Judge(call.call, call.task, call.tool, call.args))
         async with self._start(call) as waiting:
             result = await waiting.run(call.args, self._timeout_s(call.tool))
         if isinstance(result, Failed):
             raise ToolFailed(f"{call.tool} failed: {result.reason[:2000]}")
         return result.json
 
-    async def commit(self, call: Commit) -> bytes:
-        return await self._effects.commit(call, self._timeout_s(call.tool))
+    async def commit(self, call: Commit) -> tuple[bytes, bool]:
+        return await self._effects.commit(call, self._timeout_s(call.invoke.tool))
 
     def _start(self, call: Invoke) -> AbstractAsyncContextManager[Started]:
         if server := server_of(self._config, call.tool):
@@ -88,7 +91,7 @@ class Tools:
     def _timeout_s(self, tool: str) -> float:
         server = server_of(self._config, tool)
         if server is None:
-            return self._tools[tool].timeout_s
+            return self._tools.get(tool, Tool()).timeout_s  # A reload may have removed it.
         rule = self._rule(tool)
         if rule and rule.timeout_s != Tool().timeout_s:
             return rule.timeout_s

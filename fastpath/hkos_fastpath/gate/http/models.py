@@ -22,7 +22,7 @@ from hkos_fastpath.gate.http.exchange import Exchange, Rejected, status_of
 from hkos_fastpath.gate.http.responses import Responses
 from hkos_fastpath.gate.relaying import Passage
 from hkos_fastpath.inference.backend import estimate_tokens
-from hkos_policies.schema import Config
+from hkos_policies.schema import Agent, Config
 
 PASSED_HEADERS = {b"anthropic-version", b"anthropic-beta", b"openai-beta"}
 _ENDS = re.compile(rb"^event: response\.(in)?complete", re.MULTILINE)
@@ -124,7 +124,7 @@ class Models:
             task = await caller.named(name)
         elif conversation and caller.knows(conversation):
             task = conversation
-        elif self._agents[caller.session.agent].time_budget:
+        elif self._agents.get(caller.session.agent, Agent()).time_budget:
             # Its time starts now, and not when the standing task's did.
             await caller.adopt(task := conversation or caller.new_guest())
         else:
@@ -143,7 +143,7 @@ class Models:
     def _generate(self, entered: Entered, asked: _Asked) -> Awaitable[None]:
         agent, model = entered.task.agent, self._models[entered.resource]
         for kind in asked.request.provider_tools:
-            if kind not in self._agents[agent].provider_tools:
+            if kind not in self._agents.get(agent, Agent()).provider_tools:
                 raise Denied(
                     f'the provider would run the tool "{kind[:64]}", out of the kernel\'s sight;'
                     f" leave it out, or list it in provider_tools under [agents.{agent}]"

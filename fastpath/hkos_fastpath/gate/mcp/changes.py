@@ -36,7 +36,7 @@ class Changes:
             self._servers |= {(task.domain, name) for name in self._gate.tooling.servers(task)}
 
     def hear(self, change: Changed) -> None:
-        if (change.domain, change.server) in self._servers:
+        if not change.server or (change.domain, change.server) in self._servers:
             self._due.add(change.shelf)
 
     async def publish(self) -> None:
