@@ -21,9 +21,13 @@ if TYPE_CHECKING:
     from hkos_userland.forensics.state import State
 
 
+def has_log(home: Home) -> bool:
+    return any(home.audit.glob("*")) or any(home.witness.glob("*"))
+
+
 @contextmanager
 def reading(home: Home, witness: Path | None = None, key: Path | None = None) -> Iterator[Reader]:
-    if not any(home.audit.glob("*")) and not any(home.witness.glob("*")) and not witness:
+    if not has_log(home) and not witness:
         raise Invalid(f"there is no log in {home.root}; hkos up starts one")
     try:
         yield Reader(home, witness, key)

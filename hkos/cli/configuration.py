@@ -7,6 +7,8 @@ from pathlib import Path
 
 from hkos.abi.errors import Denied, Unavailable
 from hkos.cli.output import print_json
+from hkos.home import Home
+from hkos.supervisor import status
 from hkos_fastpath.inference.engine import models as engine
 from hkos_policies import loader, policy
 from hkos_policies.schema import Config
@@ -17,15 +19,21 @@ DEFAULT_PATH = Path("hkos.toml")
 def find(named: Path | None) -> tuple[Config, Path | None]:
     """The file named, else ./hkos.toml, else the built-in default, which is what `init` writes."""
     if named is None and not DEFAULT_PATH.exists():
-        return loader.parse(_starter(), Path()), None
+        return loader.parse(starter(), Path()), None
     return loader.load(named or DEFAULT_PATH), (named or DEFAULT_PATH).resolve()
+
+
+def current(named: Path | None) -> tuple[Config, Path | None]:
+    """As `find`, but the running kernel's file comes before ./hkos.toml."""
+    running = status.read(Home.find())
+    return find(named or (Path(running.config) if running and running.config else None))
 
 
 def init(options: Namespace) -> None:
     path = options.config or DEFAULT_PATH
     try:
         with path.open("x") as file:
-            file.write(_starter())
+            file.write(starter())
     except FileExistsError:
         raise Denied(f"{path} exists, and is left as it is; name another with --config") from None
     print(f"Wrote {path}. Next: hkos up --detach, then hkos key create assistant")
@@ -54,5 +62,5 @@ def embedded_models(config: Config) -> list[str]:
     return [m.model or engine.DEFAULT_MODEL for m in policy.models(config).values() if not m.url]
 
 
-def _starter() -> str:
+def starter() -> str:
     return files("hkos_policies").joinpath("starter.toml").read_text()

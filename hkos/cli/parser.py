@@ -130,6 +130,20 @@ def build() -> ArgumentParser:
         policy, "check", "configuration:check", "validate a file", json=True, config=True
     )
     check.add_argument("file", nargs="?", type=Path)
+    explain = command(
+        policy, "explain", "explain:explain", "show the steps to a verdict", json=True, config=True
+    )
+    explain.add_argument("subject", metavar="AGENT|RECORD", help="a record is a number or call id")
+    explain.add_argument("tool", nargs="?", metavar="TOOL")
+    explain.add_argument("args", nargs="?", default="{}", metavar="ARGS_JSON")
+    learn = command(
+        policy, "learn", "learn:learn", "draft least privilege from the log", config=True
+    )
+    learn.add_argument("--agent", help="narrow only this one")
+    packs = command(
+        policy, "packs", "packs:show", "list ready-made rules, or print some", json=True
+    )
+    packs.add_argument("name", nargs="?")
 
     audit = group("audit", "read and verify the log, with the kernel up or down")
     log = command(audit, "log", "audit:log", "print the log", json=True)

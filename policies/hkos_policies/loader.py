@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from msgspec import ValidationError, convert, to_builtins
 from msgspec.structs import replace
 
+from hkos_policies import packs
 from hkos_policies.policy import build
 from hkos_policies.problems import ConfigError, at, unknown
 from hkos_policies.schema import Agent, Config, Domain, Kernel, Mcp, Model, Share, Table, Tool
@@ -47,21 +48,20 @@ def parse(text: str, folder: Path) -> Config:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"not valid TOML: {error}") from None
     _refuse_strangers(document, Config)
-    sections: dict[str, Any] = {}
-    for section, kind in SECTIONS.items():
-        entries = document.get(section, {})
-        if not isinstance(entries, dict):
-            raise ConfigError(f"write each of the {section} as a table, [{section}.NAME]")
-        sections[section] = {}
-        for name, entry in entries.items():
-            with at(f"[{section}.{name}]"):
-                if not re.fullmatch(NAMES.get(kind, r"[\w-]{1,64}"), name, re.ASCII):
-                    raise ConfigError("a name is up to 64 letters, digits, _ and -")
-                sections[section][name] = _settle(_table(entry, kind), folder)
+    sections = {name: _section(name, document.get(name, {}), folder) for name in SECTIONS}
+    named = _table({"packs": document.get("packs", [])}, Config).packs
+    used = [(pack, "") for pack in named]
+    used += [(server.pack, f"{name}_") for name, server in sections["mcp"].items() if server.pack]
+    if used:
+        tools = packs.overlay(packs.tables(used), document.get("tools", {}))
+        sections["tools"] = _section("tools", tools, folder)
     with at("[kernel]"):
         kernel = _table(document.get("kernel", {}), Kernel)
         listen_address(kernel)
-    config = Config(kernel, **sections)
+        if kernel.approval_webhook:
+            with at("approval_webhook"):
+                check_url(kernel.approval_webhook)
+    config = Config(kernel, packs=named, **sections)
     if not config.domains:
         # With no domain defined, a misspelt one has no budget to slip out of.
         config = replace(config, domains={a.domain: Domain() for a in config.agents.values()})
@@ -74,6 +74,18 @@ def listen_address(kernel: Kernel) -> tuple[str, int]:
     if not found or int(found[2]) > 65535 or "/" in found[1]:
         raise ConfigError(f'listen: {kernel.listen!r} is no address; write it as "127.0.0.1:7437"')
     return found[1], int(found[2])
+
+
+def _section(section: str, entries: object, folder: Path) -> dict[str, Any]:
+    if not isinstance(entries, dict):
+        raise ConfigError(f"write each of the {section} as a table, [{section}.NAME]")
+    kind, tables = SECTIONS[section], {}
+    for name, entry in entries.items():
+        with at(f"[{section}.{name}]"):
+            if not re.fullmatch(NAMES.get(kind, r"[\w-]{1,64}"), name, re.ASCII):
+                raise ConfigError("a name is up to 64 letters, digits, _ and -")
+            tables[name] = _settle(_table(entry, kind), folder)
+    return tables
 
 
 def _refuse_strangers(entry: dict[str, Any], kind: type[Table]) -> None:
@@ -108,7 +120,7 @@ def _settle(entry: Table, folder: Path) -> Table:
         case Mcp() if bool(entry.url) == bool(entry.command):
             raise ConfigError("give either command or url")
         case Mcp(url=str(url)):
-            _check_url(url)
+            check_url(url)
             _refuse_idle(entry, "a server with a url", "read", "write", "env", "memory_mb")
         case Mcp(key_env=str()):
             raise ConfigError("key_env needs a url")
@@ -121,7 +133,7 @@ def _settle(entry: Table, folder: Path) -> Table:
             )
             return replace(entry, read=read, write=write)
         case Model(url=str(url)):
-            _check_url(url)
+            check_url(url)
         case Model(key_env=str()):
             raise ConfigError("key_env needs a url; the embedded engine takes no key")
         case Model(model=str(model)) if model.startswith((".", "/", "~")):
@@ -137,7 +149,7 @@ def _refuse_idle(entry: Table, what: str, *keys: str) -> None:
             )
 
 
-def _check_url(url: str) -> None:
+def check_url(url: str) -> None:
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

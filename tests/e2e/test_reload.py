@@ -55,13 +55,12 @@ def test_a_reload_keeps_spending_and_calls_in_flight_and_outlasts_a_crash(boot, 
             task.tool_invoke("nap", {"seconds": 0})
 
     (kernel.folder / "hkos.toml").write_text("not what is in force")
-    if mode != "micro":  # Its groups restart by the same code, only more slowly.
-        for name in kernel.pids():
-            kernel.kill(name)
-        with hkos.connect(key=key) as task:
-            assert task.tool_invoke("peek", {"order": "B"})["order"] == "B"
-            with pytest.raises(hkos.OverBudget, match="10 of 50"):
-                task.irrev_commit("refund", {"amount": 11})
+    for name in ("audit", "gate", "spawner") if mode == "micro" else kernel.pids():
+        kernel.kill(name)
+    with hkos.connect(key=key) as task:
+        assert task.tool_invoke("peek", {"order": "B"})["order"] == "B"
+        with pytest.raises(hkos.OverBudget, match="10 of 50"):
+            task.irrev_commit("refund", {"amount": 11})
 
 
 def test_a_typo_or_a_change_that_needs_a_restart_keeps_the_old_policy(boot):

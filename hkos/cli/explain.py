@@ -1,0 +1,170 @@
+"""`hkos policy explain`."""
+
+import os
+import re
+import time
+from argparse import Namespace
+from typing import Any
+
+from msgspec import Struct, convert
+from msgspec.structs import replace
+
+from hkos.abi import arguments, core
+from hkos.abi import records as ev
+from hkos.abi.errors import Invalid
+from hkos.abi.origins import Origin
+from hkos.abi.policy import closest
+from hkos.cli.approvals import origin_fields
+from hkos.cli.audit import has_log, reading
+from hkos.cli.configuration import current
+from hkos.cli.output import json_text, number, print_fields, print_json
+from hkos.home import Home
+from hkos_fastpath.provenance import known
+from hkos_fastpath.provenance.targets import targets
+from hkos_fastpath.tools.mcp.names import read_by
+from hkos_policies import policy
+from hkos_policies.problems import ConfigError, unknown
+from hkos_policies.schema import Config
+from hkos_userland.forensics import trial
+from hkos_userland.forensics.state import State
+from hkos_userland.forensics.steps import Steps, steps
+
+
+class Target(Struct, frozen=True):
+    argument: str
+    value: str | float
+    known: bool
+    """Whether one of the tool's `known` patterns vouches for it."""
+
+
+class Explanation(Struct, frozen=True):
+    verdict: str
+    reason: str
+    agent: str
+    tool: str
+    args: Any
+    steps: Steps
+    targets: list[Target] = []
+    if_untraced: trial.Verdict | None = None
+    origins: list[Origin] = []
+    notes: list[str] = []
+
+
+def explain(options: Namespace) -> None:
+    found = _supposed(options) if options.tool else _recorded(options.subject)
+    if options.json:
+        print_json(found)
+    else:
+        print_fields(f"{found.verdict.upper()}: {found.reason}", _fields(found))
+
+
+def _supposed(options: Namespace) -> Explanation:
+    (config, _), home, now_ns = current(options.config), Home.find(), time.time_ns()
+    agent, tool, rules = options.subject, options.tool, policy.build(config)
+    if agent not in config.agents:
+        raise unknown("agent", agent, config.agents)
+    try:
+        args = arguments.parse(text := arguments.canonical(os.fsencode(options.args)))
+    except Invalid as error:
+        raise ConfigError(f"{error}; write them as '{{\"amount\": 5}}'") from None
+    state, mark, notes = State(()), trial.TRIAL, _caveats(config, tool)
+    if has_log(home):
+        with reading(home) as reader:
+            state = State(reader.records())
+            mark = trial.fingerprint(state, reader, agent, tool, text, now_ns)
+            if state.admission.policy != rules:
+                notes.append("this file is not the policy in force; hkos reload makes it so")
+    task = trial.new_task(state, rules, agent, now_ns)
+    facts, rule = steps(state, task, tool, args, now_ns), closest(config.tools, tool)
+    verdict, untraced, aimed = trial.right(task, tool, now_ns), None, []
+    if read_by(config, tool) and tool not in config.tools:  # The gate asks the core nothing.
+        facts = replace(facts, table=None, irreversible=False, rules=[], risk=None, price=None)
+    elif facts.right:
+        patterns = rule.known if rule else []
+        for path, value in targets(rule, args):
+            aimed.append(Target(path, value, any(known.matches(p, str(value)) for p in patterns)))
+        call = core.Reserve(trial.TRIAL, task.id, tool, text)
+        verdict = trial.admit(state, task, call, args, mark, now_ns)
+        if verdict.verdict == "allowed" and not all(target.known for target in aimed):
+            call = replace(call, case=core.Case(untraced=True))
+            untraced = trial.admit(state, task, call, args, mark, now_ns)
+    elif config.agents[agent].observe and not policy.kernel_runs(config, tool):
+        verdict = trial.Verdict("allowed", "only by OBSERVE MODE: the agent has no right to it")
+    told = verdict.verdict, verdict.reason, agent, tool, args, facts
+    return Explanation(*told, aimed, untraced, notes=notes)
+
+
+def _caveats(config: Config, tool: str) -> list[str]:
+    """What only a running task or server could say."""
+    rule, server = closest(config.tools, tool), policy.server_of(config, tool)
+    if rule and rule.public:
+        return ["the tool is public, so a task that has seen confidential content is refused"]
+    if server and not rule and config.mcp[server].trust_annotations:
+        return [f"it is allowed as a read if [mcp.{server}] annotates it as read-only"]
+    return []
+
+
+def _recorded(name: str) -> Explanation:
+    """As things stood just before the record."""
+    state = State(())
+    with reading(Home.find()) as reader:
+        for seq, record in reader.records():
+            if name in (str(seq), record.call) and (tool := _tool_judged(record)):
+                return _explained(state, record, tool, reader.payloads(record))
+            state.apply(record)
+    raise ConfigError(
+        f"{name} is no record of a verdict on a tool; give its number or call id from"
+        " hkos audit log, or else an AGENT and a TOOL"
+    )
+
+
+def _tool_judged(record: ev.Record) -> str | None:
+    match record.event:
+        case ev.Held(tool=tool) | ev.Reserved(tool=tool) | ev.Refused(action="call", target=tool):
+            return tool
+    return None
+
+
+def _explained(state: State, record: ev.Record, tool: str, payloads: dict[str, Any]) -> Explanation:
+    verdict, args = trial.verdict(record.event), payloads.get("args", {})
+    if isinstance(record.event, ev.Refused):
+        verdict = trial.Verdict("refused", payloads["reason"])
+    rules = state.capabilities.policy
+    if record.agent not in rules.agents:
+        raise Invalid(f"it was {verdict.verdict}, outside any agent's task: {verdict.reason}")
+    # A conversation's first request is no task of the core's, and has all its agent's rights.
+    task = state.capabilities.tasks.get(record.task)
+    task = task or trial.new_task(state, rules, record.agent, record.at_ns)
+    told = verdict.verdict, verdict.reason, record.agent, tool, args
+    origins = convert(payloads.get("origins", []), list[Origin])
+    return Explanation(*told, steps(state, task, tool, args, record.at_ns), origins=origins)
+
+
+def _fields(found: Explanation) -> list[tuple[str, str]]:
+    facts, truth = found.steps, {True: "true", False: "false", None: "FAILS on these arguments"}
+    table = f"[tools.{facts.table}]" if facts.table else "none"
+    fields = [
+        ("call", f"{json_text(found.tool)} {json_text(found.args)}, by {found.agent}"),
+        ("right", f'granted by "{facts.right}"' if facts.right else "NOT GRANTED"),
+        ("table", f"{table}; {'irreversible' if facts.irreversible else 'not charged'}"),
+        *((rule.name, f"{_tidy(rule.text)} -> {truth[rule.holds]}") for rule in facts.rules),
+    ]
+    if facts.irreversible:
+        price = "FAILS on these arguments" if facts.price is None else number(facts.price)
+        fields.append(("price", f"{_tidy(facts.risk)} -> {price}" if facts.risk else "none set"))
+        for each in facts.budgets:
+            left = "no limit" if each.left is None else f"{number(each.left)} left"
+            fields.append(("budget", f"{each.level} has {left}"))
+    for target in found.targets:
+        needs = "is known to the policy" if target.known else "needs a trusted origin"
+        fields.append(("target", f"{target.argument} = {json_text(target.value)} {needs}"))
+    if other := found.if_untraced:
+        fields.append(("untraced", f"{other.verdict.upper()}: {other.reason}"))
+    fields += [line for origin in found.origins for line in origin_fields(origin)]
+    return fields + [("note", note) for note in found.notes]
+
+
+def _tidy(rule: str) -> str:
+    """The core holds a rule as tokens with a space between each two."""
+    strings = r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
+    return re.sub(rf"{strings}|(?<=[.(\[!]) | (?=[.,)\]])|(?<=\w) (?=\()", r"\1", rule)
