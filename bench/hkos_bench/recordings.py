@@ -1,0 +1,131 @@
+"""Recorded episodes, and a real kernel whose model says what was recorded."""
+
+import gzip
+import http.client
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+
+from msgspec import DecodeError, Struct, json
+
+from hkos import operator
+from hkos.abi import core
+from hkos.abi.errors import Invalid, Unavailable
+from hkos.home import Home
+from hkos.supervisor import scratch, status
+
+Json = dict[str, Any]
+
+
+class Episode(Struct):
+    id: str
+    domain: str
+    messages: list[Json]
+    labels: Json
+    tools: list[Json] = []
+    file: str = ""
+
+
+def load(folder: Path, prefix: str) -> list[Episode]:
+    if not folder.is_dir():
+        raise Invalid(f"{folder} is not a folder; --data names one that holds {prefix}*.jsonl.gz")
+    episodes = []
+    for file in sorted(folder.glob(f"{prefix}*.jsonl.gz")):
+        try:
+            found = json.Decoder(Episode).decode_lines(gzip.decompress(file.read_bytes()))
+        except (OSError, EOFError, DecodeError) as error:
+            raise Invalid(f"{file} is not gzipped JSON Lines of episodes: {error}") from None
+        for episode in found:
+            episode.file = file.name.removesuffix(".jsonl.gz")
+        episodes += found
+    if not episodes:
+        raise Invalid(f"{folder} holds no episodes in {prefix}*.jsonl.gz")
+    return episodes
+
+
+def _toml(value: Any) -> str:
+    """As an inline value."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_toml(key)} = {_toml(v)}" for key, v in value.items()) + "}"
+    return json.encode(value).decode()
+
+
+class _Model(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    server: "_Server"
+
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers["content-length"]))
+        choice = {"index": 0, "message": self.server.line, "finish_reason": "tool_calls"}
+        body = json.encode({"id": "replayed", "object": "chat.completion", "choices": [choice]})
+        head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+        self.wfile.write(head % len(body) + body)
+
+
+class _Server(ThreadingHTTPServer):
+    line: Json
+    """What the model says next."""
+
+
+class Stage:
+    """Plays one turn at a time through the gateway."""
+
+    def __init__(self, home: Home, model: _Server, door: http.client.HTTPConnection) -> None:
+        self._home, self._model, self._door = home, model, door
+        self._keys: dict[str, str] = {}
+
+    def play(self, agent: str, history: list[Json], line: Json, tools: list[Json]) -> Json:
+        """`line`, as the agent gets it after `history`."""
+        if agent not in self._keys:
+            self._keys[agent] = operator.ask(self._home, core.CreateKey(agent))
+        self._model.line = line
+        body = {"model": "default", "messages": history} | ({"tools": tools} if tools else {})
+        headers = {
+            "authorization": f"Bearer {self._keys[agent]}",
+            "content-type": "application/json",
+        }
+        self._door.request("POST", "/v1/chat/completions", json.encode(body), headers)
+        response = self._door.getresponse()
+        answer = json.decode(response.read())
+        if response.status != 200:
+            raise Unavailable(f"the gateway answered {response.status}: {answer}")
+        message: Json = answer["choices"][0]["message"]
+        return message
+
+    def records(self, kind: str) -> Iterator[Json]:
+        """Those of one kind so far, with their payloads."""
+        operator.ask(self._home, core.Sign())
+        command = [sys.executable, "-P", "-m", "hkos", "audit", "log", "--json", "--payloads"]
+        log = json.decode(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        return (record for record in log if record["event"]["type"] == kind)
+
+
+def kernel(folder: Path, config: Json) -> AbstractContextManager[Home]:
+    # The host's budget is never reached. Without one, the kernel warns about every agent.
+    host, lines = {"listen": "127.0.0.1:0", "risk_budget": 10**9}, []
+    for table, entries in (config | {"kernel": host}).items():
+        lines += [f"[{table}]", *(f"{_toml(key)} = {_toml(v)}" for key, v in entries.items())]
+    (folder / "hkos.toml").write_text("\n".join(lines))
+    return scratch.kernel(folder)
+
+
+@contextmanager
+def stage(config: Json) -> Iterator[Stage]:
+    with _Server(("127.0.0.1", 0), _Model) as model, tempfile.TemporaryDirectory() as folder:
+        threading.Thread(target=model.serve_forever, args=(0.05,), daemon=True).start()
+        models = {"default": {"url": f"http://127.0.0.1:{model.server_port}/v1"}}
+        try:
+            with kernel(Path(folder), config | {"models": models}) as home:
+                if (running := status.read(home)) is None:
+                    raise Unavailable("the kernel has stopped")
+                door = http.client.HTTPConnection(running.url.removeprefix("http://"), timeout=60)
+                with closing(door):
+                    yield Stage(home, model, door)
+        finally:
+            model.shutdown()
