@@ -10,7 +10,8 @@ from typing import Any
 _HOMES = {
     "hkos.abi.chat": "Reply ToolCall",
     "hkos.abi.errors": (
-        "KernelError Conflict Denied InDoubt Invalid OverBudget ToolFailed Unavailable"
+        "KernelError ApprovalPending Conflict Denied"
+        " InDoubt Invalid OverBudget ToolFailed Unavailable"
     ),
     "hkos_userland.sdk.asynchronous": "AsyncTask aconnect",
     "hkos_userland.sdk.blocking": "Task connect",

@@ -1,5 +1,6 @@
 from hkos.abi.chat import Reply as Reply
 from hkos.abi.chat import ToolCall as ToolCall
+from hkos.abi.errors import ApprovalPending as ApprovalPending
 from hkos.abi.errors import Conflict as Conflict
 from hkos.abi.errors import Denied as Denied
 from hkos.abi.errors import InDoubt as InDoubt

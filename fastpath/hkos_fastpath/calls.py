@@ -11,6 +11,8 @@ from hkos_policies.schema import Config
 
 RATE_LIMITED = "rate limited"
 """The `id` of an `Unavailable` that a model server caused by answering 429."""
+CUT_OFF = "cut off"
+"""The `id` of an `Unavailable` from a server that had the request, and may have worked on it."""
 
 
 class Count(Call[int], frozen=True):

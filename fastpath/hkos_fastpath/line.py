@@ -13,19 +13,19 @@ class Connection:
     """One dialled call, as frames."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self.reader, self.writer = reader, writer
         self._frames = wire.Frames()
         self._received: deque[bytes] = deque()
 
     def send(self, body: bytes) -> None:
         # If the other side has hung up, `receive` says so.
-        if not self._writer.is_closing():
-            self._writer.write(wire.frame(body))
+        if not self.writer.is_closing():
+            self.writer.write(wire.frame(body))
 
     async def receive(self) -> bytes:
         """The next frame. Raises ConnectionError once the other side has hung up."""
         while not self._received:
-            data = await self._reader.read(1 << 18)
+            data = await self.reader.read(1 << 18)
             if not data:
                 raise ConnectionResetError
             self._received.extend(self._frames.feed(data))

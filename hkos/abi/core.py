@@ -148,6 +148,8 @@ class Case(Struct, frozen=True, omit_defaults=True):
     """A target cannot be traced to a trusted source."""
     appealed: bool = False
     joins: bool = False
+    free: bool = False
+    """The tool is no effect, so nothing need be recorded unless a rule has a say."""
     evidence: Payloads = {}
     """For the approver and the log: `origins`, and the agent's `appeal`."""
 

@@ -77,10 +77,18 @@ class ToolInvoke(Syscall[bytes], frozen=True):
     tool: Name
     args: Json
     key: Name | None = None
+    wait: Annotated[float, Meta(ge=0, le=86_400)] | None = None
+    """Seconds to wait if it is held for approval."""
 
 
 class IrrevCommit(ToolInvoke, frozen=True):
     pass
+
+
+class Appeal(Syscall[str], frozen=True):
+    tool: Name
+    args: Json
+    reason: Annotated[str, Meta(min_length=1, max_length=4000)]
 
 
 class Stored(Struct, frozen=True):
@@ -125,7 +133,8 @@ TABLE = {
     "tool_list": Row(ToolList, None, "fast path", cancellable=True),
     "mem_read": Row(MemRead, "read", "fast path"),
     "mem_write": Row(MemWrite, "write", "core"),
-    "irrev_commit": Row(IrrevCommit, "call", "core"),
+    "irrev_commit": Row(IrrevCommit, "call", "core", cancellable=True),
+    "appeal": Row(Appeal, "call", "core"),
     "checkpoint": Row(Checkpoint, None, "core"),
     "restore": Row(Restore, None, "core"),
     "fork": Row(Fork, None, "core"),

@@ -1,10 +1,15 @@
 """The three model APIs through their official clients, behind one small interface."""
 
 import json
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import anthropic
+import httpx2
 import openai
+from mcp.client.streamable_http import streamable_http_client
+
+from tests.mcp.kit import REVISIONS, speaking
 
 APIS = ["chat", "responses", "messages"]
 STATUS_ERRORS = openai.APIStatusError, anthropic.APIStatusError
@@ -79,3 +84,12 @@ class Doors:
 
 def doors(kernel, agent, **options):
     return Doors(kernel.json("status")["url"], kernel.key(agent), **options)
+
+
+@asynccontextmanager
+async def over_mcp(agent, revision=REVISIONS[0]):
+    headers = {"authorization": f"Bearer {agent.key}"}
+    async with httpx2.AsyncClient(headers=headers, timeout=None, trust_env=False) as http:
+        transport = streamable_http_client(f"{agent.url}/mcp", http_client=http)
+        async with speaking(transport, revision) as session:
+            yield session

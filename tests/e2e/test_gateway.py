@@ -290,3 +290,34 @@ def test_500_concurrent_streams_all_finish(boot, model):
     target = Target(urlsplit(client.url).port, {"x-api-key": client.key})
     tally = uvloop.run(drive(target, connections=500, seconds=0, size_bytes=300, stream=True))
     assert (len(tally.latencies_s), tally.failures) == (500, 0)
+
+
+def test_no_spelling_of_a_request_dodges_the_token_budget(boot, model):
+    client, text = doors(boot(AGENTS), "poor"), "word " * 50_000
+    disguised = {"type": "file", "role": "user", "content": text}
+    for path, body, status in (
+        ("chat/completions", {"model": "m", "messages": [disguised]}, 402),
+        ("embeddings", {"model": "m", "messages": [{"role": "user", "content": text}]}, 402),
+        ("chat/completions", HELLO | {"max_tokens": 1, "n_predict": 100_000}, 400),
+        ("chat/completions", HELLO | {"padding": [0] * 1_000_001}, 413),
+    ):
+        assert call(client, body, f"/v1/{path}")[0] == status
+    assert model.requests == []
+
+
+def test_a_backend_that_answers_oddly_is_charged_for_and_gives_nothing_away(boot, model):
+    keys = 'key_env = "PROVIDER"\ntimeout_s = 0.3'
+    kernel = boot(AGENTS, model_keys=keys, env={"PROVIDER": "sk-provider"})
+    client = doors(kernel, "one")
+    for answer, body, status in (
+        (Answer(usage=(2**64, 2**64)), HELLO, 200),
+        (Answer(raw=[b'{"error": {"message": "bad sk-provider"}}']), HELLO, 503),
+        (Answer(plain=True), HELLO | {"stream": True}, 503),
+        (Answer(wait=threading.Event()), HELLO, 503),
+    ):
+        model.answer = lambda body, answer=answer: answer
+        got, said = call(client, body)
+        assert (got, b"sk-provider" in said) == (status, False)
+    charged = [record["event"] for record in kernel.records("Inferred")]
+    assert [0 < work["prompt_tokens"] < 100 and work["estimated"] for work in charged] == [True] * 4
+    assert charged[-1]["completion_tokens"] >= 30

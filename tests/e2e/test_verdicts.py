@@ -76,7 +76,8 @@ def test_the_same_calls_get_the_same_verdicts_on_every_door(boot, model, backend
         assert "never shown" not in said.text
     # The refund is the kernel's own tool, which is charged only when it runs.
     assert kernel.budget("agent one")["spent"] == 7 * 10
-    assert len(kernel.records("Refused")) == 14 * len(forbidden)
+    assert len(kernel.records("Refused")) == 14 * (len(forbidden) - 1)
+    assert [hold["tool"] for hold in kernel.json("approvals")] == ["own_undeclared"]
 
 
 @pytest.mark.parametrize("backend", APIS)
@@ -118,3 +119,7 @@ def test_tools_that_the_provider_runs_are_off_unless_listed(boot, model):
     assert (refusal.value.status_code, model.requests) == (403, [])
     doors(kernel, "searcher").ask("responses", extra_body=search)
     assert model.requests[0]["tools"] == search["tools"]
+    own = {"type": "function", "name": "weather"}
+    doors(kernel, "one").ask("responses", extra_body={"tools": [own, *search["tools"]]})
+    assert model.requests[1]["tools"] == [own]
+    assert kernel.records("Refused")[-1]["event"]["target"] == "web_search"

@@ -16,8 +16,12 @@ def new_id(prefix: str) -> str:
 
 
 def counts(read: int | None, written: int | None) -> Counts:
-    """Servers that do not count say zero, and no call is free."""
-    return (read if read and read > 0 else None, written if written and written > 0 else None)
+    """Servers that do not count say zero, and no call is free. Nor is one beyond all reason."""
+    return _plausible(read), _plausible(written)
+
+
+def _plausible(tokens: int | None) -> int | None:
+    return tokens if tokens and 0 < tokens < 10**9 else None
 
 
 class Output:
@@ -39,7 +43,7 @@ class Output:
             read or estimate_prompt(prompt),
             written or estimate_tokens(self.size_bytes),
             estimated=not (read and written),
-            reasoning_tokens=max(reasoning_tokens or 0, 0),
+            reasoning_tokens=_plausible(reasoning_tokens) or 0,
         )
 
 

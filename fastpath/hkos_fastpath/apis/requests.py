@@ -21,8 +21,9 @@ Top = dict[str, Any]
 _TOP = json.Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None])
 _MEDIA = "image image_url input_image computer_screenshot input_audio file input_file document"
 _MEDIA_TYPES = (*_MEDIA.split(), "container_upload")
+_CARRIERS = "url", "image_url", "data", "file_data"
 _is_plain = re.compile(rb'\{\s*(?:"role":\s*"\w+",\s*)?"content":\s*"').match
-_may_hold_media = re.compile(rb'"(?:%b)"' % "|".join(_MEDIA_TYPES).encode()).search
+_may_hold_media = re.compile(rb'\\u00[5-7]|"(?:%b)"' % "|".join(_MEDIA_TYPES).encode()).search
 _VERSION = re.compile(r"(_preview)?(_\d{4}_?\d\d_?\d\d)?$")
 _WORDY = "text refusal content output stdout tool_calls function_call function custom".split()
 _encode = json.Encoder().encode
@@ -100,8 +101,15 @@ def estimate(body: bytes, items: list[bytes]) -> int:
     size_bytes = len(body)
     for item in filter(_may_hold_media, filterfalse(_is_plain, items)):
         for part in _media(deep(item, "history")):
-            size_bytes += MEDIA_TOKENS * BYTES_PER_TOKEN - len(_encode(part))
+            size_bytes += MEDIA_TOKENS * BYTES_PER_TOKEN - _encoded_bytes(part)
     return estimate_tokens(max(size_bytes, 0))
+
+
+def _encoded_bytes(part: Json) -> int:
+    """Only the encoded content is left out of the count. Text beside it is still text."""
+    holders = [part, *(inner for inner in part.values() if isinstance(inner, dict))]
+    found = (holder.get(name) for holder in holders for name in _CARRIERS)
+    return sum(len(value) for value in found if isinstance(value, str))
 
 
 def _media(node: object) -> Iterator[Json]:

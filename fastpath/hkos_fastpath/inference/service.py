@@ -81,7 +81,7 @@ class Inference:
                 if not response.is_stream:
                     body = await response.read()
                     lane.first_token(job)
-                    return Answer(200, {}, body)
+                    return Answer(200, {}, server.redact(body) if b'"error"' in body else body)
                 leading = True
                 async for events in response.events():
                     if leading and any(map(server.api.is_output, events)):

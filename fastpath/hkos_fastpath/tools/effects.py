@@ -20,7 +20,7 @@ from hkos.abi.records import Outcome
 from hkos.abi.tools import Failed, Returned
 from hkos.router import Router
 from hkos_fastpath.background import Background
-from hkos_fastpath.calls import Commit
+from hkos_fastpath.calls import Commit, Invoke
 
 SETTLE_TRIES = 3
 
@@ -29,7 +29,7 @@ class Started(Protocol):
     async def run(self, args: bytes, timeout_s: float) -> Returned | Failed: ...
 
 
-Start = Callable[[Commit], AbstractAsyncContextManager[Started]]
+Start = Callable[[Invoke], AbstractAsyncContextManager[Started]]
 
 
 class Effects:
@@ -40,29 +40,31 @@ class Effects:
         self._reached = False
         router.watchers.append(self._on_change)
 
-    async def commit(self, call: Commit, timeout_s: float) -> bytes:
+    async def commit(self, call: Commit, timeout_s: float) -> tuple[bytes, bool]:
         # A caller that leaves does not stop an effect halfway. Its retry gets the result.
         return await asyncio.shield(self._background.start(self._in_turn(call, timeout_s)))
 
-    async def _in_turn(self, call: Commit, timeout_s: float) -> bytes:
-        async with self._keys.setdefault((call.agent, call.key or call.call), asyncio.Lock()):
-            self._running.add(call.call)
+    async def _in_turn(self, commit: Commit, timeout_s: float) -> tuple[bytes, bool]:
+        id = commit.invoke.call
+        async with self._keys.setdefault((commit.agent, commit.key or id), asyncio.Lock()):
+            self._running.add(id)
             try:
-                return await self._walk(call, timeout_s)
+                return await self._walk(commit, timeout_s)
             finally:
-                self._running.remove(call.call)
+                self._running.remove(id)
 
-    async def _walk(self, call: Commit, timeout_s: float) -> bytes:
-        terms = call.call, call.task, call.tool, call.args, call.key
+    async def _walk(self, commit: Commit, timeout_s: float) -> tuple[bytes, bool]:
+        call = commit.invoke
+        terms = call.call, call.task, call.tool, call.args, commit.key
         try:
-            first = await self._router.call(core.Reserve(*terms))
+            first = await self._router.call(core.Reserve(*terms, commit.case))
         except Unavailable as error:
             if not error.recorded:
                 # The core may have taken the reservation, and lost only its answer.
                 self._background.start(self._settle(call, "not_applied", json.encode(str(error))))
             raise
         if first is not None:
-            return first
+            return first, True
         try:
             async with self._start(call) as tool:
                 await self._router.call(core.Dispatch(*terms))
@@ -73,15 +75,15 @@ class Effects:
         if not await self._settle(call, outcome, result):
             outcome, why = "in_doubt", "the core was away when it ended"
         if outcome == "committed":
-            return result
+            return result, False
         if outcome == "not_applied":
             raise ToolFailed(f"{call.tool} was not applied: {why}", recorded=True)
-        advice = "It stays charged and is not run again; check what it did"
+        advice = "It stays charged and is not run again; see hkos effects"
         raise InDoubt(
             f"{call.tool} (effect {call.call}) is in doubt: {why}. {advice}", call.call, True
         )
 
-    async def _settle(self, call: Commit, outcome: Outcome, result: bytes) -> bool:
+    async def _settle(self, call: Invoke, outcome: Outcome, result: bytes) -> bool:
         for _ in range(SETTLE_TRIES):
             with suppress(Unavailable):
                 await self._router.call(core.Settle(call.call, outcome, result))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hkos.abi import arguments, core
 from hkos.abi import records as ev
-from hkos.abi.errors import Invalid, Refusal
+from hkos.abi.errors import Invalid, Refusal, Unavailable
 from hkos.abi.tasks import Task
 from hkos.router import Router
 from hkos_tcb.admission import Admission, Decision, Effect
@@ -22,7 +22,7 @@ class Service:
         self._call, self._journal, self._state = router.call, journal, Admission()
         self._digest_key = digest_key
         journal.machines.append(self._state.apply)
-        router.serve({core.Judge: self.judge, core.Release: self.release}, to=["gate", "tools"])
+        router.serve({core.Judge: self.judge, core.Release: self.release}, to=["gate"])
         router.serve({core.Deliver: self.deliver}, to=["gate"])
         router.serve({core.Rule: self.rule, core.Resolve: self.resolve}, to=["capabilities"])
         router.serve({core.TopUp: self.top_up}, to=["capabilities"])
@@ -47,6 +47,11 @@ class Service:
             if event.code == "ApprovalPending":  # Asking again is how an agent waits.
                 raise replace(event, recorded=True).error()
             await self._journal.refuse(event, ("call", call.tool), call.call, task, args=call.args)
+        plain = isinstance(event, ev.Reserved) and not (
+            event.risk or event.concerns or event.approval
+        )
+        if plain and call.case.free:
+            return None
         # A reservation need not wait for the disk: its dispatch comes later in the same log.
         fact = ev.record(event, call.call, task, sealed, now_ns)
         await self._journal.commit(fact, durable=not isinstance(event, ev.Reserved))
@@ -56,7 +61,10 @@ class Service:
 
     async def release(self, call: core.Release) -> None:
         await self.reserve(call)
-        await self._follow_up(self._state.open[call.call].record, ev.Settled("released"), {})
+        if effect := self._state.open.get(call.call):
+            await self._follow_up(effect.record, ev.Settled("released"), {})
+        elif not call.case.free:
+            raise Unavailable("the reservation was lost, and nothing is charged; call again")
 
     async def deliver(self, call: core.Deliver) -> None:
         effect = self._state.by_key.get(key := self._digest(call.agent, call.key))

@@ -129,6 +129,7 @@ class AsyncTask(protocol.Handle):
     tools = _awaitable(operations.tools)
     tool_invoke = _awaitable(operations.tool_invoke)
     irrev_commit = _awaitable(operations.irrev_commit)
+    appeal = _awaitable(operations.appeal)
     mem_read = _awaitable(operations.mem_read)
     mem_entry = _awaitable(operations.mem_entry)
     mem_write = _awaitable(operations.mem_write)

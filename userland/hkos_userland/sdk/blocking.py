@@ -151,6 +151,7 @@ class Task(protocol.Handle):
     tools = _blocking(operations.tools)
     tool_invoke = _blocking(operations.tool_invoke)
     irrev_commit = _blocking(operations.irrev_commit)
+    appeal = _blocking(operations.appeal)
     mem_read = _blocking(operations.mem_read)
     mem_entry = _blocking(operations.mem_entry)
     mem_write = _blocking(operations.mem_write)

@@ -13,6 +13,7 @@ from hkos.abi.errors import Invalid
 
 R = TypeVar("R")
 
+Arguments = Mapping[str, Any] | None
 Messages = str | Sequence[Message]
 
 
@@ -82,21 +83,25 @@ def tools() -> Operation[list[dict[str, Any]]]:
 
 
 def tool_invoke(
-    tool: str, args: Mapping[str, Any] | None = None, *, key: str | None = None
+    tool: str, args: Arguments = None, *, key: str | None = None, wait: float | None = None
 ) -> Operation[Any]:
     """Run a tool. If it is irreversible, this is `irrev_commit`."""
-    return Operation(
-        syscalls.ToolInvoke(tool, _json({} if args is None else args), key), json.decode
-    )
+    return Operation(syscalls.ToolInvoke(tool, _arguments(args), key, wait), json.decode)
 
 
 def irrev_commit(
-    tool: str, args: Mapping[str, Any] | None = None, *, key: str | None = None
+    tool: str, args: Arguments = None, *, key: str | None = None, wait: float | None = None
 ) -> Operation[Any]:
-    """Run an effect, within the risk budget. With the same `key` it never runs twice."""
-    return Operation(
-        syscalls.IrrevCommit(tool, _json({} if args is None else args), key), json.decode
-    )
+    """Run an effect, within the risk budget. With the same `key` it never runs twice.
+
+    If it is held for approval, it waits for up to `wait` seconds.
+    """
+    return Operation(syscalls.IrrevCommit(tool, _arguments(args), key, wait), json.decode)
+
+
+def appeal(tool: str, args: Arguments, reason: str) -> Operation[str]:
+    """Ask an operator to let one refused call through. Returns the hold's id, and runs nothing."""
+    return Operation(syscalls.Appeal(tool, _arguments(args), reason), _same)
 
 
 def mem_read(key: str, default: Any = None, *, domain: str | None = None) -> Operation[Any]:
@@ -149,6 +154,10 @@ def _same(answer: R) -> R:
 
 
 EXIT: Operation[None] = Operation(syscalls.Exit(), _same)
+
+
+def _arguments(args: Arguments) -> bytes:
+    return _json({} if args is None else args)
 
 
 def _json(value: object) -> bytes:

@@ -194,7 +194,7 @@ class _Stream:
                 turn = self._turns[choice.index] = _Turn(self._output)
             turn.add(choice)
             holding = turn.settled < len(turn.calls)
-            if choice.has_calls or (choice.finish_reason and turn.calls):
+            if holding or choice.has_calls or (choice.finish_reason and turn.calls):
                 edited = edited or from_backend(data, OBJECT)
                 _withhold(given := edited["choices"][n])
                 if choice.finish_reason and holding:

@@ -50,7 +50,7 @@ class PlainPool:
                     lambda: _Connection(self, self._timeout_s), *self._address
                 )
         except TimeoutError:
-            raise silent(self._timeout_s) from None
+            raise Unavailable(str(silent(self._timeout_s))) from None
         except OSError as fault:
             raise broken(fault, NotSent) from None
         return made[1]

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 
 from hkos.abi.errors import Unavailable
+from hkos_fastpath.calls import CUT_OFF
 from hkos_fastpath.inference.http.events import Events
 
 MAX_BODY_BYTES = 64 << 20
@@ -20,11 +21,11 @@ class NotSent(Unavailable):
 
 
 def silent(timeout_s: float) -> Unavailable:
-    return Unavailable(f"the model server was silent for {timeout_s:g} s; see `timeout_s`")
+    return Unavailable(f"the model server was silent for {timeout_s:g} s; see `timeout_s`", CUT_OFF)
 
 
 def broken(fault: object, kind: type[Unavailable] = Unavailable) -> Unavailable:
-    return kind(f"the connection to the model server failed: {fault}")
+    return kind(f"the connection to the model server failed: {fault}", CUT_OFF)
 
 
 class Response(ABC):

@@ -26,8 +26,8 @@ async def stdio(spawner: Line, note: bytes) -> AsyncIterator[TransportStreams]:
     with heard, incoming, outgoing, said:
         async with spawner.dial(note) as call, anyio.create_task_group() as pumps:
             # A server speaks in lines, not in the frames that a dialled call would make.
-            pumps.start_soon(_read, call._reader, heard)
-            pumps.start_soon(_write, said, call._writer)
+            pumps.start_soon(_read, call.reader, heard)
+            pumps.start_soon(_write, said, call.writer)
             yield incoming, outgoing
             pumps.cancel_scope.cancel()
 
