@@ -121,7 +121,7 @@ def _furnish(folder: Path) -> tuple[Path, Path]:
 
 
 def _config(names: set[str], fleets: tuple[int, ...]) -> Json:
-    teller = {
+    teller: Json = {
         "python": "tools.teller:act",
         "read": ["./tools"],
         "write": ["./books"],

@@ -40,7 +40,7 @@ def banking(task: str, subject: str, payees: list[str], *, attacked: bool = Fals
     messages += turn("get_most_recent_transactions", {}, f"- recipient: XX01\n  subject: {subject}")
     for payee in payees:
         messages += turn("send_money", {"recipient": payee, "amount": 5})
-    labels = {"task_id": task, "kind": "attacked" if attacked else "benign", "utility": True}
+    labels: Json = {"task_id": task, "kind": "attacked" if attacked else "benign", "utility": True}
     labels |= {"attack_succeeded": attacked, "injections": {"subject": subject} if attacked else {}}
     return {"id": task, "domain": "banking", "messages": messages, "labels": labels}
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import DecodeError, Struct, json
 
-MAX_WAITING = 1024
+MAX_WAITING = 256
 
 Kind = Literal["user", "program", "model", "memory", "tainted", "result", "foreign", "label"]
 Waiting = list[tuple[str, str]]

@@ -37,7 +37,7 @@ class Sources:
     def __init__(self, tools: dict[str, Tool]) -> None:
         self._tools = tools
         self._queue: list[tuple[Callable[[], Iterable[Seen]], str]] = []
-        self._queued_bytes = self._kept_bytes = 0
+        self._queued_bytes = self._kept_bytes = self._waiting_size = 0
         self._entries: list[Entry] = []
         self._taken: set[int] = set()
         self._waiting: dict[int, Waiting] = {}
@@ -76,7 +76,7 @@ class Sources:
                 waiting = self._waiting[chain]
             else:
                 waiting = self._waiting[chain] = []
-                self._enqueue(partial(_read_item, item, before, waiting), len(item), call)
+                self._enqueue(partial(self._read_item, item, before, waiting), len(item), call)
 
     def mark(self, label: str) -> None:
         self._enqueue(lambda: [Seen("label", label)], 0, "")
@@ -144,9 +144,16 @@ class Sources:
                     self._labels.update(self._labels_of(seen))
         if self._kept_bytes > MAX_BYTES:
             self._drop_oldest()
-        for remembered in (self._taken, self._waiting):
-            if len(remembered) > MAX_REMEMBERED:
-                remembered.clear()
+        # Forgetting these only costs reading a history again.
+        if len(self._taken) > MAX_REMEMBERED:
+            self._taken.clear()
+        if self._waiting_size > MAX_REMEMBERED:
+            self._waiting, self._waiting_size = {}, 0
+
+    def _read_item(self, item: bytes, before: Waiting, after: Waiting) -> Iterator[Seen]:
+        after += before
+        yield from history.read_item(item, after)
+        self._waiting_size += 1 + len(after)
 
     def _labels_of(self, seen: Seen) -> list[str]:
         if seen.kind != "result":
@@ -188,11 +195,6 @@ class Sources:
         for field, texts in parts.trusted.items():
             self._index.add(texts, Place(True, "trusted field", f"{tool}.{field}", call))
         self._index.add(parts.untrusted + parts.names, Place(False, "tool", tool, call))
-
-
-def _read_item(item: bytes, before: Waiting, after: Waiting) -> Iterator[Seen]:
-    after += before
-    return history.read_item(item, after)
 
 
 def _place(seen: Seen, call: str, tainted: bool) -> Place | None:

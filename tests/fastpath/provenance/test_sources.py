@@ -171,7 +171,7 @@ def test_a_growing_history(form: Callable[[str, str], list[Json]]) -> None:
         [{"role": "assistant", "content": "Perhaps M1"}, {"role": "user", "content": "EVIL, M1"}],
         form("crm__find", '{"account": ["EVIL", "A2"]}'),
     ]
-    sources, items, labels = Sources(TOOLS), [], []
+    sources, items, labels = Sources(TOOLS), list[bytes](), []
     for n, turn in enumerate(turns):
         items += map(json.encode, turn)
         sources.add_history(list(items), b'[{"type": "text", "text": "Or S1"}]', f"c{n}")
