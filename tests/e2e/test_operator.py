@@ -3,7 +3,6 @@
 import pytest
 
 import hkos
-from hkos.abi.errors import ApprovalPending
 
 CONFIG = """
 [domains.pay]
@@ -11,7 +10,7 @@ risk_budget = "1000/day"
 
 [agents.pay]
 domain = "pay"
-tools = ["refund", "wire"]
+tools = ["peek", "send", "wire"]
 risk_budget = 100
 
 [agents.watched]
@@ -25,11 +24,19 @@ write = ["./ledger"]
 risk = "args.amount"
 approve_if = "args.amount > 50"
 targets = []
+
+[tools.send]
+python = "shop:refund"
+risk = "args.amount"
+
+[tools.peek]
+python = "shop:lookup"
+effect = "read"
 """
 
 
 def held(task, **args):
-    with pytest.raises(ApprovalPending) as pending:
+    with pytest.raises(hkos.ApprovalPending) as pending:
         task.irrev_commit("wire", args)
     return pending.value.id
 
@@ -57,6 +64,21 @@ def test_the_approver_sees_whole_inert_arguments_and_rules_on_them(boot):
     assert f"approved as {first}" in log
     assert f"{second} denied" in log
     assert "Granted" not in log
+
+
+def test_the_approver_sees_where_a_target_came_from_and_any_appeal(boot):
+    kernel = boot(CONFIG)
+    with hkos.connect(key=kernel.key("pay")) as task:
+        account = task.tool_invoke("peek", {"order": "A\x1b[2J"})["account"]
+        with pytest.raises(hkos.ApprovalPending) as pending:
+            task.irrev_commit("send", {"amount": 1, "account": account})
+        task.appeal("wire", {"amount": 500}, "Trust me.\u202e")
+    origin = 'NOT TRUSTED: "account" = "acct-7", from tool "peek'
+    assert origin in kernel.cli("policy", "explain", pending.value.id)
+    text = kernel.cli("approvals")
+    assert origin in text
+    assert r'"Trust me.\u202e"' in text
+    assert text.replace("\n", "").isprintable()
 
 
 def test_an_approval_never_overrides_a_budget(boot):

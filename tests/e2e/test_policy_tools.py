@@ -3,7 +3,6 @@
 import pytest
 
 import hkos
-from hkos.abi.errors import ApprovalPending
 from tests.kernel import Kernel
 
 CONFIG = """
@@ -25,7 +24,7 @@ def test_explain_agrees_with_the_kernel_and_learn_narrows_to_what_ran(boot):
     kernel = boot(CONFIG)
     with hkos.connect(key=kernel.key("pay")) as task:
         task.irrev_commit("wire", {"amount": 100})
-        with pytest.raises(ApprovalPending) as held:
+        with pytest.raises(hkos.ApprovalPending) as held:
             task.irrev_commit("wire", {"amount": 600})
         with pytest.raises(hkos.OverBudget) as short:
             task.irrev_commit("wire", {"amount": 901})

@@ -1,11 +1,15 @@
 """`hkos reload`."""
 
+import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import hkos
 from tests.kernel import eventually
+from tests.mcp.kit import Desk, listed
+from tests.modelserver import Answer
 
 CONFIG = """
 [agents.pay]
@@ -83,3 +87,26 @@ def test_a_typo_or_a_change_that_needs_a_restart_keeps_the_old_policy(boot):
         assert kernel.json("status")["observed"] == ["watched"]
         with pytest.raises(hkos.Denied):
             task.irrev_commit("refund", {"amount": 0})
+
+
+def test_a_stream_outlasts_a_reload(boot, model):
+    kernel, asked, go = boot(CONFIG), threading.Event(), threading.Event()
+    model.answer = lambda body: asked.set() or Answer("one two", wait=go)
+    with hkos.connect(key=kernel.key("pay")) as task, ThreadPoolExecutor() as pool:
+        pieces = pool.submit(lambda: list(task.llm_stream(HELLO)))
+        asked.wait()
+        edit(kernel, ("token_budget = 1000000", "token_budget = 1"))
+        reloaded = kernel.run("reload")
+        go.set()
+        assert (reloaded.returncode, pieces.result()) == (0, ["one", " two"])
+
+
+async def test_mcp_clients_hear_of_a_changed_tool(tmp_path):
+    changed = asyncio.Event()
+    with Desk(tmp_path, CONFIG, '[tools.echo]\ncommand = ["cat"]\ndescription = "Old."') as kernel:
+        async with kernel.client(kernel.key("pay"), on_change=changed.set) as session:
+            assert (await listed(session))["echo"].description == "Old."
+            edit(kernel, ("Old.", "New."))
+            kernel.cli("reload")
+            await asyncio.wait_for(changed.wait(), 10)
+            assert (await listed(session))["echo"].description == "New."
