@@ -23,8 +23,11 @@ from hkos.router import Router
 from hkos_fastpath.background import Background
 from hkos_fastpath.gate import namespaces
 from hkos_fastpath.gate.attachment import Attachment
+from hkos_fastpath.gate.calling import Calling
 from hkos_fastpath.gate.entered import Emit, Entered, ignore
+from hkos_fastpath.gate.holding import Holding
 from hkos_fastpath.gate.inferring import Inferring
+from hkos_fastpath.gate.joining import Joining
 from hkos_fastpath.gate.judging import Judging
 from hkos_fastpath.gate.lifecycle import Lifecycle
 from hkos_fastpath.gate.metering import Metering
@@ -34,6 +37,7 @@ from hkos_fastpath.gate.remembering import Remembering
 from hkos_fastpath.gate.sessions import Session, Sessions
 from hkos_fastpath.gate.table import Table
 from hkos_fastpath.gate.tooling import Tooling
+from hkos_fastpath.gate.tracing import Tracing
 from hkos_policies.policy import models
 from hkos_policies.schema import Config
 
@@ -45,22 +49,27 @@ SWEEP_S = 15
 
 class Gate:
     def __init__(self, router: Router, config: Config, policy: Policy, background: Background):
-        self.table, self._notes = Table(router, self._on_end), Notes(router, background)
+        self.table, self.notes = Table(router, self._on_end), Notes(router, background)
         self.attachment = Attachment(router, background)
         self.sessions = Sessions(router, self.table, background)
+        table, notes = self.table, self.notes
+        self._tracing, self._joining = Tracing(config, table), Joining(router, background)
         self.lifecycle = Lifecycle(
-            router, policy, self.table, self._notes, self.sessions, background
+            router, policy, table, notes, self.sessions, self._tracing, background
         )
-        self.metering = Metering(router, self.attachment, self._notes, models(config))
-        judging = Judging(router, config, self.table, self._notes, self.lifecycle)
-        self.inferring = Inferring(router, self.table, self.metering, judging)
-        self.relaying = Relaying(router, self.table, self.metering, judging)
-        self.tooling = Tooling(router, config, self.table, self._notes, self.lifecycle)
-        remembering = Remembering(router, self._notes, self.lifecycle)
+        holding = Holding(router, config, background)
+        shared = router, config, table, notes, self.lifecycle, self._tracing, holding, self._joining
+        judging = Judging(*shared)
+        self.calling = Calling(*shared, judging)
+        self.metering = Metering(router, self.attachment, notes, models(config))
+        self.inferring = Inferring(router, table, self.metering, judging)
+        self.relaying = Relaying(router, table, self.metering, judging)
+        self.tooling = Tooling(router, config, table, self.lifecycle)
+        remembering = Remembering(router, notes, self.lifecycle, self._tracing)
         # Each syscall is served by the method of its name.
         self._work: dict[str, Work[Any]] = {
             name: getattr(part, name)
-            for part in (self.lifecycle, self.inferring, self.tooling, remembering)
+            for part in (self.lifecycle, self.inferring, self.tooling, self.calling, remembering)
             for name in syscalls.TABLE.keys() & dir(part)
         }
         self._ids = map(f"c-{secrets.token_hex(5)}{{:x}}".format, itertools.count())
@@ -90,8 +99,8 @@ class Gate:
         try:
             if not self.attachment.ready.is_set():
                 await self.attachment.wait()
-            if self._notes.behind:
-                await self._notes.flush()
+            if self.notes.behind:
+                await self.notes.flush()
             if task_id not in session.tasks:
                 raise gone(task_id[:64]).error() if session.key else _no_key()
             author = task = self.table.get(task_id)
@@ -108,7 +117,7 @@ class Gate:
                 if isinstance(call, syscalls.ToolInvoke) and author:
                     parts["args"] = [call.args]
                 refused = Refused(right or name, resource, type(error).__name__)
-                self._notes.add(refused, id, entered.author if entered else author, **parts)
+                self.notes.add(refused, id, entered.author if entered else author, **parts)
             raise
 
     async def close(self) -> None:
@@ -116,7 +125,7 @@ class Gate:
         if self.attachment.ready.is_set():
             with suppress(Unavailable):
                 await self.attachment.leases.hand_back()
-                await self._notes.flush()
+                await self.notes.flush()
 
     async def _arrive(self, session: Session, call: Any) -> syscalls.Started | None:
         """The two calls that come before there is a task. The core judges and records both."""
@@ -140,14 +149,17 @@ class Gate:
                 return str(call.tool)
         return ""
 
-    def _on_end(self, task: str) -> None:
-        self.sessions.forget(task)
-        self.attachment.leases.end(task)
+    def _on_end(self, task: Task) -> None:
+        self.sessions.forget(task.id)
+        self.attachment.leases.end(task.id)
+        self._tracing.forget(task)
 
     def _sweep(self) -> None:
         if self.attachment.ready.is_set():
             self.sessions.sweep()
             self.attachment.leases.sweep()
+            self._tracing.sweep()
+            self._joining.sweep()
         asyncio.get_running_loop().call_later(SWEEP_S, self._sweep)
 
 

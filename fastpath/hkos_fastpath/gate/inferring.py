@@ -10,7 +10,7 @@ from hkos.abi.records import Inferred
 from hkos.abi.syscalls import LlmInfer
 from hkos.router import Router
 from hkos_fastpath.apis.verdicts import judged
-from hkos_fastpath.calls import Count, Generate
+from hkos_fastpath.calls import CUT_OFF, Count, Generate
 from hkos_fastpath.gate.entered import Entered, ignore
 from hkos_fastpath.gate.judging import Judging
 from hkos_fastpath.gate.metering import Metering
@@ -21,10 +21,8 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 
 class Inferring:
     def __init__(self, router: Router, table: Table, metering: Metering, judging: Judging) -> None:
-        self._call = router.call
-        self._table = table
-        self._metering = metering
-        self._judging = judging
+        self._call, self._table = router.call, table
+        self._metering, self._judging = metering, judging
 
     async def llm_infer(self, entered: Entered, call: LlmInfer) -> Reply:
         if not call.stream:
@@ -38,6 +36,7 @@ class Inferring:
 
     async def _generate(self, entered: Entered, asked_for: str, prompt: Prompt) -> Reply:
         task, model, payloads = entered.task, entered.resource, _payloads(prompt)
+        await self._judging.see_prompt(entered, payloads["prompt"])
         size = await self.count(entered, prompt)
         flight = await self._metering.reserve(entered, size, prompt.max_tokens)
         prompt = replace(prompt, max_tokens=prompt.max_tokens or flight.max_tokens)
@@ -47,9 +46,9 @@ class Inferring:
                 Generate(entered.id, task.domain, task.priority, model, asked_for, prompt)
             )
             return reply
-        except KernelError:
-            # A backend that fails before its first token has done no work.
-            flight.dispatched = flight.tokens > 0
+        except KernelError as error:
+            # A backend that refuses, or is never reached, has done no work.
+            flight.dispatched = flight.tokens > 0 or error.id == CUT_OFF
             raise
         finally:
             so_far = Reply(
@@ -65,6 +64,7 @@ class Inferring:
                 used.estimated,
             )
             payloads["reply"] = [json.encode((reply or so_far).message)]
+            self._judging.see_reply(entered, payloads["reply"][0])
             self._metering.settle(flight, work if reply or flight.dispatched else None, payloads)
 
 

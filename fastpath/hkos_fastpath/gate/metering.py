@@ -1,6 +1,7 @@
 """Every call to a model: held to the context and token budgets, followed, settled and recorded."""
 
 import asyncio
+import time
 from dataclasses import dataclass, field
 
 from hkos.abi.core import Payloads
@@ -30,6 +31,7 @@ class Flight:
     max_tokens: int | None
     """The limit to put on a request that set none, if it needs one."""
     dispatched: bool = False
+    dispatched_at: float = 0
     tokens: int = 0
     text: list[str] = field(default_factory=list)
 
@@ -88,13 +90,17 @@ class Metering:
         # Not a coroutine, since its sender does not wait.
         if flight := self._flights.get(progress.call):
             flight.dispatched, flight.tokens = True, progress.tokens
+            flight.dispatched_at = flight.dispatched_at or time.monotonic()
             if progress.text or progress.reasoning:
                 flight.text.append(progress.text)
                 flight.entered.emit(progress.text, progress.reasoning)
         return self._noted
 
 
+def budgeted(task: Task) -> bool:
+    return any(limit.amount is not None for limit in task.limits["tokens"].values())
+
+
 def _needs_limit(task: Task, model: Model) -> bool:
     """Under a budget, always. A Messages server insists on one, and the engine has no default."""
-    budgeted = any(limit.amount is not None for limit in task.limits["tokens"].values())
-    return budgeted or not model.url or model.api == "messages"
+    return budgeted(task) or not model.url or model.api == "messages"

@@ -1,22 +1,33 @@
 """A model call that goes on intact, because its backend speaks the caller's API."""
 
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from msgspec import DecodeError, Struct, json
 
 from hkos.abi.core import Payloads
-from hkos.abi.errors import KernelError
+from hkos.abi.errors import Invalid, KernelError, Unavailable
 from hkos.abi.records import Inferred
 from hkos.router import Router
 from hkos_fastpath.apis import APIS
 from hkos_fastpath.apis.contract import Outcome, Relay, Request
-from hkos_fastpath.calls import Answer, Events, Pass
+from hkos_fastpath.apis.replies import counts
+from hkos_fastpath.calls import CUT_OFF, Answer, Events, Pass
 from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.judging import Judging
-from hkos_fastpath.gate.metering import Flight, Metering
+from hkos_fastpath.gate.metering import Flight, Metering, budgeted
 from hkos_fastpath.gate.table import Table
 from hkos_fastpath.inference.backend import estimate_tokens
+
+PRESUMED_TOKENS_PER_S = 100
+_VENDORS_LIMITS = {"n_predict", "n_cmpl", "best_of", "max_new_tokens", "num_predict"}
+UNCOUNTED = {
+    "chat": _VENDORS_LIMITS,
+    "responses": _VENDORS_LIMITS | {"n", "max_tokens", "max_completion_tokens"},
+    "messages": _VENDORS_LIMITS | {"n", "max_completion_tokens"},
+}
+"""Fields by which some servers would write more than the API's own limit, which is reserved."""
 
 
 @dataclass(slots=True)
@@ -50,9 +61,17 @@ class Relaying:
 
     async def relay(self, entered: Entered, passage: Passage) -> Answer:
         request = passage.request
+        if (named := UNCOUNTED[passage.api] & request.fields.keys()) and budgeted(entered.task):
+            raise Invalid(
+                f"`{min(named)}` is refused under a token budget; use this API's own limit"
+            )
         payloads = {"prompt": request.history, "options": [json.encode(request.fields)]}
         if request.tools:
             payloads["tools"] = [request.tools]
+        system = request.fields.get("system") or request.fields.get("instructions")
+        await self._judging.see_prompt(
+            entered, request.history, system, hosted=bool(request.provider_tools)
+        )
         judge = self._judging.judge(entered, (passage.api, payloads))
         with self._table.while_alive(entered.task):
             flight = await self._metering.reserve(
@@ -66,15 +85,18 @@ class Relaying:
                 if answer.body is None:
                     await passage.send(relay.end())
                 elif answer.status == 200:
+                    if request.stream:  # Its client would read no event, and see no error.
+                        raise Unavailable("the model server did not stream, though asked to")
                     return Answer(200, answer.headers, await relay.whole(answer.body))
                 return answer
-            except KernelError:
-                flight.dispatched &= answer is not None
+            except KernelError as error:
+                flight.dispatched &= answer is not None or error.id == CUT_OFF
                 raise
             finally:
                 del self._streams[entered.id]
                 came = relay.outcome()
                 payloads["reply"] = [came.said]
+                self._judging.see_reply(entered, came.said)
                 self._metering.settle(flight, _work(flight, passage, came), payloads)
 
     async def aside(
@@ -101,8 +123,8 @@ class Relaying:
                 if flight.dispatched and answer.body:
                     payloads["reply"], used = [answer.body], _prompt_tokens(answer.body)
                 return answer
-            except KernelError:
-                flight.dispatched = False
+            except KernelError as error:
+                flight.dispatched &= error.id == CUT_OFF
                 raise
             finally:
                 stop, guessed = "end" if answer else "cut", bool(size and not used)
@@ -135,12 +157,16 @@ class Relaying:
 
 
 def _work(flight: Flight, passage: Passage, came: Outcome) -> Inferred | None:
-    """What to charge. A backend that fails before its first token has done no work."""
+    """What to charge. A backend that refuses, or is never reached, has done no work."""
     if not (flight.dispatched or came.output_bytes or came.prompt_tokens):
         return None
     read, written = came.prompt_tokens, came.completion_tokens
     if estimated := came.stop == "cut" or not (read and written):
         written = max(written or 0, estimate_tokens(came.output_bytes))
+    if came.stop == "cut" and not passage.request.stream:
+        # Nothing of it was seen, so only the time says how much was written.
+        worked = int((time.monotonic() - flight.dispatched_at) * PRESUMED_TOKENS_PER_S)
+        written = max(written or 0, min(worked, flight.reserved - passage.request.prompt_tokens))
     read = read or passage.request.prompt_tokens
     return Inferred(
         flight.entered.resource, came.stop, read, written or 0, 0, estimated, passage.api
@@ -152,4 +178,4 @@ def _prompt_tokens(body: bytes) -> int | None:
         usage = json.decode(body, type=_Embedded).usage
     except (DecodeError, RecursionError):
         return None
-    return max(0, usage.prompt_tokens or 0) if usage else None
+    return counts(usage.prompt_tokens, None)[0] if usage else None

@@ -11,10 +11,14 @@ from hkos_fastpath.gate import namespaces
 from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.lifecycle import Lifecycle
 from hkos_fastpath.gate.notes import Notes
+from hkos_fastpath.gate.tracing import Tracing
 
 
 class Remembering:
-    def __init__(self, router: Router, notes: Notes, lifecycle: Lifecycle) -> None:
+    def __init__(
+        self, router: Router, notes: Notes, lifecycle: Lifecycle, tracing: Tracing
+    ) -> None:
+        self._tracing = tracing
         self._call, self._notes, self._lifecycle = router.call, notes, lifecycle
 
     async def mem_read(self, entered: Entered, _: syscalls.MemRead) -> syscalls.Stored:
@@ -25,8 +29,7 @@ class Remembering:
                 self._notes.add(Read(load.key, value.version), entered.id, entered.task)
         else:
             value = await self._call(load)
-        if value.labels:
-            await self._lifecycle.taint(entered, value.labels)
+        await self._see(entered, load.key, value)
         return syscalls.Stored(value.json, value.version, list(value.labels))
 
     async def mem_write(self, entered: Entered, call: syscalls.MemWrite) -> int:
@@ -43,8 +46,14 @@ class Remembering:
         task = entered.task
         rewind = core.Rewind(entered.id, task.id, call.checkpoint)
         state = await self._call(calls.PutBack(rewind, namespaces.own(task.domain, task.agent)))
-        await self._lifecycle.taint(entered, state.labels)
+        await self._see(entered, "a checkpoint", state)
         return state.json
+
+    async def _see(self, entered: Entered, name: str, value: core.Value) -> None:
+        if value.json and (seen := self._tracing.of(entered.task)):
+            seen.add_memory(name, value.json, value.labels, entered.id)
+        if value.labels:
+            await self._lifecycle.taint(entered, value.labels)
 
 
 def _checked(value: bytes) -> bytes:

@@ -110,7 +110,7 @@ class Client(asyncio.Protocol):
         if work and request and (row := syscalls.TABLE.get(request.kind)) and row.cancellable:
             work.cancel()
             self._end(request)
-            if request.kind == "tool_invoke":
+            if row.right == "call":
                 self._refuse(id, InDoubt("the call was cancelled, but an effect runs to its end"))
             else:
                 self._refuse(id, Unavailable("the call was cancelled; see hkos status"))

@@ -1,30 +1,23 @@
-"""The calls on tools that the kernel runs."""
+"""The tools, resources and prompts that a task may use, and news of them."""
 
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
-from msgspec import json
-
-from hkos.abi import arguments, syscalls
+from hkos.abi import syscalls
 from hkos.abi.chat import Function, ToolSpec
-from hkos.abi.errors import InDoubt, Invalid, ToolFailed, Unavailable
-from hkos.abi.policy import closest, covers
-from hkos.abi.records import Invoked
-from hkos.abi.tasks import Task
+from hkos.abi.errors import ToolFailed
+from hkos.abi.policy import covers
+from hkos.abi.tasks import UNTRUSTED, Task
 from hkos.router import Router
 from hkos_fastpath import calls
 from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.lifecycle import Lifecycle
-from hkos_fastpath.gate.notes import Notes
 from hkos_fastpath.gate.table import Table
-from hkos_fastpath.tools.mcp import names
-from hkos_policies.policy import kernel_runs, server_of
+from hkos_policies.policy import server_of
 from hkos_policies.schema import Config
 
-UNTRUSTED = "untrusted"
 PATIENCE_S = 10
 """How long `tool_list` waits for an MCP server."""
 
@@ -32,11 +25,9 @@ Json = dict[str, Any]
 
 
 class Tooling:
-    def __init__(
-        self, router: Router, config: Config, table: Table, notes: Notes, lifecycle: Lifecycle
-    ) -> None:
-        self._router, self._call, self._config = router, router.call, config
-        self._table, self._notes, self._lifecycle = table, notes, lifecycle
+    def __init__(self, router: Router, config: Config, table: Table, lifecycle: Lifecycle) -> None:
+        self._call, self._config = router.call, config
+        self._table, self._lifecycle = table, lifecycle
         self.followers: dict[str, Callable[[calls.Advanced], None]] = {}
         """Who wants to hear of a call's progress, by its id."""
         self.watchers: set[Callable[[calls.Changed], None]] = set()
@@ -93,61 +84,6 @@ class Tooling:
             for server in self._config.mcp
             if any(covers(h, f"{server}_") or server_of(self._config, h) == server for h in held)
         ]
-
-    async def tool_invoke(self, entered: Entered, call: syscalls.ToolInvoke) -> bytes:
-        effect = await self._effect(entered.task, call.tool)
-        if effect == "irreversible" or (effect == "reversible" and call.key):
-            return await self.irrev_commit(entered, call)
-        task, args = entered.task, arguments.canonical(call.args)
-        try:
-            with self._table.while_alive(task):
-                result = await self._call(
-                    calls.Invoke(entered.id, task.id, task.domain, call.tool, args)
-                )
-        except (ToolFailed, asyncio.CancelledError) as error:
-            why = json.encode(str(error) or "the caller left")
-            self._notes.add(Invoked(call.tool, True), entered.id, task, args=[args], result=[why])
-            if isinstance(error, ToolFailed):
-                error.recorded = True
-                await self._lifecycle.taint(entered, [UNTRUSTED])
-            raise
-        self._notes.add(Invoked(call.tool), entered.id, task, args=[args], result=[result])
-        await self._lifecycle.taint(entered, [UNTRUSTED])
-        return result
-
-    async def irrev_commit(self, entered: Entered, call: syscalls.ToolInvoke) -> bytes:
-        if not kernel_runs(self._config, call.tool):
-            raise Invalid(f'the kernel runs no tool called "{call.tool}"; see task.tools()')
-        id, task, args = entered.id, entered.task, arguments.canonical(call.args)
-        await self._notes.flush()  # causes first
-        try:
-            result = await self._call(
-                calls.Commit(id, task.id, task.domain, call.tool, args, task.agent, call.key)
-            )
-        except (ToolFailed, InDoubt):
-            with suppress(Unavailable):
-                await self._lifecycle.taint(entered, [UNTRUSTED])
-            raise
-        except Unavailable as error:
-            if self._router.reaches("tools"):
-                raise
-            raise InDoubt(f"{call.tool} (effect {id}) is in doubt: {error}", id) from None
-        try:
-            await self._lifecycle.taint(entered, [UNTRUSTED])
-        except Unavailable as error:
-            raise InDoubt(f"{call.tool} ran, but its result is held back: {error}", id) from None
-        return result
-
-    async def _effect(self, task: Task, tool: str) -> str:
-        if names.read_by(self._config, tool):
-            return "read"
-        if kernel_runs(self._config, tool) and (rule := closest(self._config.tools, tool)):
-            return rule.effect
-        if (server := server_of(self._config, tool)) and self._config.mcp[server].trust_annotations:
-            with self._table.while_alive(task):
-                if await self._call(calls.SaysReadOnly(task.domain, tool)):
-                    return "read"
-        return "irreversible"
 
     def _may_call(self, task: Task, tool: str) -> bool:
         rights = self._table.rights.get(task.id)

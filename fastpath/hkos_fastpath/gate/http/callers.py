@@ -26,6 +26,7 @@ MAX_TASKS_PER_KEY = 2000
 """Past this, the task that has been idle longest is closed early."""
 REMEMBERED_CONVERSATIONS = 20_000
 MAX_NAME_CHARS = 256
+AT_MCP = "calls at /mcp"
 STANDING = "requests that belong to no other task"
 
 
@@ -56,7 +57,7 @@ class Caller:
 
     async def named(self, name: str) -> str:
         """The task of this name, started if need be. One that was revoked stays so until idle."""
-        if name not in self._named or (name == STANDING and not self.standing):
+        if name not in self._named or (name == STANDING and not self.standing) or self._spent(name):
             if name not in self._starting:
                 self._starting[name] = self._background.start(self._start(name))
             await asyncio.shield(self._starting[name])
@@ -101,6 +102,11 @@ class Caller:
             if not use.busy and time.monotonic() - use.at > IDLE_S:
                 self._close(task)
         return bool(self._uses or self._starting)
+
+    def _spent(self, name: str) -> bool:
+        """Whether it has run out of time, and its caller, who never named it, cannot change it."""
+        task = self._gate.table.tasks.get(self._named[name])
+        return name == AT_MCP and bool(task and 0 < (task.deadline_ns or 0) <= time.time_ns())
 
     async def _start(self, name: str) -> None:
         try:

@@ -8,6 +8,7 @@ from hkos_fastpath.calls import RATE_LIMITED
 from hkos_fastpath.gate.http.server import Connection
 
 MAX_BODY_BYTES = 32 << 20
+MAX_BODY_VALUES = 1_000_000
 
 _STATUS = {"Invalid": 400, "OverBudget": 402, "Denied": 403}
 _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -66,7 +67,7 @@ class Exchange:
             if (size := size + len(chunks[-1])) > MAX_BODY_BYTES:
                 break
             if not message.get("more_body"):
-                return b"".join(chunks)
+                return _bounded(b"".join(chunks))
         raise Rejected(413, "Invalid", f"the body is past the limit of {MAX_BODY_BYTES} bytes")
 
     async def reply(
@@ -90,3 +91,10 @@ class Exchange:
             self.begun = True
             await self.send({"type": "http.response.start", "status": 200, "headers": _STREAM})
         await self.send({"type": "http.response.body", "body": events, "more_body": not last})
+
+
+def _bounded(body: bytes) -> bytes:
+    """Decoding costs time and memory by the value. This errs high, by the marks inside strings."""
+    if len(body) > MAX_BODY_VALUES and sum(map(body.count, b",[{")) > MAX_BODY_VALUES:
+        raise Rejected(413, "Invalid", f"the body is past the limit of {MAX_BODY_VALUES} values")
+    return body

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import DecodeError, Raw, json
 
-from hkos.abi.errors import Denied, Invalid, KernelError, Unavailable
+from hkos.abi.errors import Invalid, KernelError, Unavailable
 from hkos.abi.syscalls import LlmInfer
 from hkos_fastpath.apis import APIS
 from hkos_fastpath.apis.contract import Api, Request
@@ -17,6 +17,7 @@ from hkos_fastpath.apis.wording import complaint
 from hkos_fastpath.calls import Answer
 from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.gate import Gate, Work
+from hkos_fastpath.gate.http import provider_tools
 from hkos_fastpath.gate.http.callers import STANDING, Caller, task_name
 from hkos_fastpath.gate.http.exchange import Exchange, Rejected, status_of
 from hkos_fastpath.gate.http.responses import Responses
@@ -34,6 +35,8 @@ class _Asked:
     api: str
     request: Request
     exchange: Exchange
+    withheld: list[str]
+    """Tools of the provider's that were taken out of it."""
 
 
 @dataclass(slots=True)
@@ -49,7 +52,10 @@ class Models:
 
     async def generate(self, name: str, caller: Caller, exchange: Exchange) -> None:
         api = APIS[name]
-        request = api.parse(await exchange.body())
+        request, withheld = api.parse(body := await exchange.body()), list[str]()
+        if request.provider_tools:
+            allowed = self._agents.get(caller.session.agent, Agent()).provider_tools
+            request, withheld = provider_tools.withhold(api, request, body, allowed)
         if name == "responses":
             self._responses.expand(caller.session.agent, request)
         conversation = None
@@ -60,7 +66,7 @@ class Models:
                 await caller.adopt(conversation)
             conversation = conversation or caller.new_guest()
             caller.remember(_turn(api, request, len(request.history)), conversation)
-        asked = _Asked(request.model, name, request, exchange)
+        asked = _Asked(request.model, name, request, exchange, withheld)
         await self._enter(caller, exchange, asked, self._generate, conversation)
 
     async def embed(self, caller: Caller, exchange: Exchange) -> None:
@@ -70,7 +76,7 @@ class Models:
                 raise Invalid(
                     f'model "{entered.resource}" has no embeddings; name a model that has'
                 )
-            size = estimate_tokens(len(call.fields.get("input", b"")))
+            size = estimate_tokens(sum(map(len, call.fields.values())))
             return await self._aside(entered, call, "/embeddings", exchange, size)
 
         await _answer(
@@ -142,12 +148,11 @@ class Models:
 
     def _generate(self, entered: Entered, asked: _Asked) -> Awaitable[None]:
         agent, model = entered.task.agent, self._models[entered.resource]
-        for kind in asked.request.provider_tools:
-            if kind not in self._agents.get(agent, Agent()).provider_tools:
-                raise Denied(
-                    f'the provider would run the tool "{kind[:64]}", out of the kernel\'s sight;'
-                    f" leave it out, or list it in provider_tools under [agents.{agent}]"
-                )
+        if asked.request.provider_tools or asked.withheld:
+            allowed = self._agents.get(agent, Agent()).provider_tools
+            provider_tools.enforce(
+                entered, asked.request, asked.withheld, allowed, self._gate.notes
+            )
         if model.url and model.api == asked.api:
             return self._relay(entered, asked)
         return self._translate(entered, asked)

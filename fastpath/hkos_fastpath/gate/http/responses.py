@@ -7,11 +7,13 @@ calls that were refused.
 
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import Raw, Struct, json
 
+from hkos.abi.chat import MAX_MESSAGES
 from hkos_fastpath.apis.contract import Request
-from hkos_fastpath.gate.http.exchange import Rejected
+from hkos_fastpath.gate.http.exchange import MAX_BODY_BYTES, Rejected
 from hkos_fastpath.inference.backend import estimate_tokens
 
 BYTES_PER_AGENT = 128 << 20
@@ -19,8 +21,8 @@ ITEM_BYTES = 64
 
 
 class _Response(Struct):
-    id: str = ""
-    output: list[Raw] = []
+    id: Any = None
+    output: list[Raw] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,12 +50,17 @@ class Responses:
             )
         request.history[:0] = kept.items
         request.prompt_tokens += kept.tokens
+        if len(request.history) > MAX_MESSAGES or sum(map(len, request.history)) > MAX_BODY_BYTES:
+            raise Rejected(
+                413, "Invalid", "this chain of responses is past the limits on a request"
+            )
 
     def keep(self, agent: str, request: Request, sent: bytes) -> None:
         response, kept = json.decode(sent, type=_Response), self._kept[agent]
-        if bytes(request.fields.get("store", b"")) == b"false" or response.id in kept:
+        unwanted = bytes(request.fields.get("store", b"")) == b"false"
+        if unwanted or not isinstance(response.id, str) or response.id in kept:
             return
-        output = [bytes(item) for item in response.output]
+        output = [bytes(item) for item in response.output or ()]
         # The tools and instructions are not carried over, so neither are their tokens.
         anew = len(request.tools or b"") + len(request.fields.get("instructions", b""))
         tokens = (

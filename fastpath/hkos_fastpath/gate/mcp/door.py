@@ -4,15 +4,13 @@ import re
 from typing import TYPE_CHECKING
 
 from hkos_fastpath.gate.gate import Gate
-from hkos_fastpath.gate.http.callers import Caller, task_name
+from hkos_fastpath.gate.http.callers import AT_MCP, Caller, task_name
 from hkos_fastpath.gate.http.exchange import Exchange, Rejected
 from hkos_fastpath.tools.mcp.loading import load
 from hkos_policies.schema import Config
 
 if TYPE_CHECKING:
     from hkos_fastpath.gate.mcp.endpoint import Endpoint
-
-DEFAULT_TASK = "calls at /mcp"
 
 _LOCAL = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 
@@ -26,7 +24,7 @@ class McpDoor:
         # Host proves nothing here: a page that has rebound its name makes the two agree.
         if b"origin" in exchange.headers and not _LOCAL.fullmatch(exchange.header(b"origin")):
             raise Rejected(403, "Denied", "/mcp serves no web page but those of this host")
-        name = task_name(exchange) or DEFAULT_TASK
+        name = task_name(exchange) or AT_MCP
         await load("hkos_fastpath.gate.mcp.endpoint")
         from hkos_fastpath.gate.mcp.endpoint import Endpoint
 

@@ -15,11 +15,13 @@ from msgspec import ValidationError, convert, json
 
 from hkos.abi import syscalls
 from hkos.abi.errors import Invalid, KernelError
+from hkos.abi.tasks import UNTRUSTED
 from hkos_fastpath.calls import Advanced, Listing
+from hkos_fastpath.gate.calling import Visit
 from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.gate import Gate, Work
-from hkos_fastpath.gate.http.callers import Caller
-from hkos_fastpath.gate.tooling import UNTRUSTED, Json
+from hkos_fastpath.gate.http.callers import AT_MCP, Caller
+from hkos_fastpath.gate.tooling import Json
 from hkos_fastpath.tools.mcp import names
 from hkos_policies.policy import server_of
 from hkos_policies.schema import Config
@@ -29,6 +31,7 @@ Context = ServerRequestContext[Any, Any]
 
 VISITOR = "hkos.visitor"
 IDEMPOTENCY_KEY = "hkos/key"
+REPEATED = "[HKOS: this joined an identical earlier call. It ran once, and this is its result.]"
 PATIENCE_S = 4
 """How long a listing waits for a server. Some clients wait only 5 s, and all hear if it is late."""
 MAX_UNSENT_REPORTS = 64
@@ -57,13 +60,20 @@ class Methods:
     ) -> types.CallToolResult:
         key = dict(context.meta or {}).get(IDEMPOTENCY_KEY)
         try:
-            text = await self._invoke(context, params.name, params.arguments or {}, key)
+            text, repeated = await self._invoke(context, params.name, params.arguments or {}, key)
         except KernelError as refusal:
             return types.CallToolResult(
                 content=[types.TextContent(text=str(refusal))], is_error=True
             )
+        result = self._result(context, params.name, text)
+        if repeated:
+            result.content.append(types.TextContent(text=REPEATED))
+            result.meta = (result.meta or {}) | {"hkos/repeated": True}
+        return result
+
+    def _result(self, context: Context, tool: str, text: bytes) -> types.CallToolResult:
         value = json.decode(text)
-        if not server_of(self._config, params.name) or names.read_by(self._config, params.name):
+        if not server_of(self._config, tool) or names.read_by(self._config, tool):
             return types.CallToolResult(
                 content=[types.TextContent(text=value if type(value) is str else text.decode())],
                 structured_content=value if type(value) is dict else None,
@@ -137,11 +147,13 @@ class Methods:
 
     async def _read(self, context: Context, tool: str, **args: object) -> Any:
         try:
-            return json.decode(await self._invoke(context, tool, args, None))
+            return json.decode((await self._invoke(context, tool, args, None))[0])
         except KernelError as refusal:
             raise MCPError(types.INVALID_PARAMS, str(refusal)) from None
 
-    async def _invoke(self, context: Context, tool: str, args: Json, key: object) -> bytes:
+    async def _invoke(
+        self, context: Context, tool: str, args: Json, key: object
+    ) -> tuple[bytes, bool]:
         try:
             fields = {"tool": tool, "args": json.encode(args), "key": key}
             call = convert(fields, syscalls.ToolInvoke)
@@ -160,11 +172,11 @@ class Methods:
                         await self._gate.lifecycle.taint(entered, [UNTRUSTED])
                     await context.session.report_progress(report.done, report.total, report.message)
 
-        async def work(entered: Entered, call: syscalls.ToolInvoke) -> bytes:
+        async def work(entered: Entered, call: syscalls.ToolInvoke) -> tuple[bytes, bool]:
             tooling.followers[entered.id] = queue
             relaying = asyncio.create_task(relay(entered))
             try:
-                result = await tooling.tool_invoke(entered, call)
+                result = await self._gate.calling.invoke(entered, call, _visit(context))
                 reports.put_nowait(None)
                 await relaying
                 return result
@@ -193,6 +205,13 @@ class Methods:
             return await asyncio.shield(entering)
         finally:
             entering.cancel()
+
+
+def _visit(context: Context) -> Visit:
+    assert context.request is not None
+    scope = context.request.scope
+    name, transport = scope[VISITOR].task_name, scope["state"]["connection"].transport
+    return Visit(name, name == AT_MCP, lambda: not transport.is_closing())
 
 
 def _older(context: Context) -> bool:

@@ -1,0 +1,108 @@
+"""Keeps what each task has seen, so that the targets of its calls can be traced.
+
+This lives in memory only. A task that is labelled untrusted and whose content is lost, to a restart
+or to the limit on memory, is sealed: none of its messages vouches for a target any more.
+"""
+
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+from msgspec import json
+
+from hkos.abi.core import Case
+from hkos.abi.origins import Origin
+from hkos.abi.tasks import UNTRUSTED, Task
+from hkos_fastpath.gate.table import Table
+from hkos_fastpath.provenance.sources import Sources
+from hkos_policies.schema import Config
+
+BYTES_PER_KEY = 256 << 20
+TASK_BYTES = 8 << 10
+GUEST_S = 600
+"""How long a conversation that the core has not heard of counts as open."""
+MAX_SEARCHED_TASKS = 256
+MAX_ORIGINS = 200
+
+
+@dataclass(slots=True)
+class _Kept:
+    sources: Sources
+    size_bytes: int = 0
+    used_at: float = 0
+
+
+class Tracing:
+    def __init__(self, config: Config, table: Table) -> None:
+        self._config, self._table = config, table
+        self._by_key: dict[str, OrderedDict[str, _Kept]] = defaultdict(OrderedDict)
+        self._bytes: dict[str, int] = defaultdict(int)
+
+    def of(self, task: Task) -> Sources | None:
+        """Shared by a tree of tasks. None for an agent that has no tool to misuse."""
+        agent = self._config.agents.get(task.agent)
+        if not (agent and (agent.tools or agent.observe)):
+            return None
+        root, tasks = (task.ancestors or [task.id])[0], self._by_key[task.key]
+        if (kept := tasks.get(root)) is None:
+            kept = tasks[root] = _Kept(Sources(self._config.tools))
+            for label in (self._table.tasks.get(root) or task).labels:
+                kept.sources.mark(label)
+                if label == UNTRUSTED:
+                    kept.sources.seal()
+        tasks.move_to_end(root)
+        # Sizes run one addition behind, which keeps the counting in this one place.
+        size_bytes = TASK_BYTES + kept.sources.size_bytes
+        self._bytes[task.key] += size_bytes - kept.size_bytes
+        kept.size_bytes, kept.used_at = size_bytes, time.monotonic()
+        while self._bytes[task.key] > BYTES_PER_KEY:
+            self._bytes[task.key] -= tasks.popitem(last=False)[1].size_bytes
+        return kept.sources
+
+    def case(
+        self, task: Task, tool: str, args: bytes, *, pooled: bool = False
+    ) -> tuple[Case, set[str]]:
+        """For the core, with the labels that bear on it.
+
+        A `pooled` call could have come from any open task of its key, so it answers for them all.
+        """
+        if (own := self.of(task)) is None:
+            return Case(), set()
+        others = [
+            k.sources for k in self._by_key[task.key].values() if pooled and k.sources is not own
+        ]
+        labels = own.labels.union(*(other.labels for other in others))
+        parsed = json.decode(args)
+        origins = own.trace(tool, parsed)
+        if origins and others:
+            recent = islice(reversed(others), MAX_SEARCHED_TASKS)
+            found = zip(origins, *(other.trace(tool, parsed) for other in recent), strict=True)
+            origins = [_worst(elsewhere) or mine for mine, *elsewhere in found]
+        origins.sort(key=lambda origin: origin.trusted)
+        untraced = UNTRUSTED in labels and bool(origins) and not origins[0].trusted
+        evidence = {"origins": [json.encode(origins[:MAX_ORIGINS])]} if origins else {}
+        return Case(untraced, evidence=evidence), labels
+
+    def mark(self, task: Task, labels: Collection[str]) -> None:
+        if sources := self.of(task):
+            for label in labels:
+                sources.mark(label)
+
+    def forget(self, task: Task) -> None:
+        if kept := self._by_key[task.key].pop(task.id, None):
+            self._bytes[task.key] -= kept.size_bytes
+
+    def sweep(self) -> None:
+        stale = time.monotonic() - GUEST_S
+        for key, tasks in self._by_key.items():
+            for id in [id for id, kept in tasks.items() if kept.used_at < stale]:
+                if id not in self._table.tasks:
+                    self._bytes[key] -= tasks.pop(id).size_bytes
+
+
+def _worst(origins: Iterable[Origin]) -> Origin | None:
+    """One task's user cannot vouch for what another task first read from a stranger."""
+    seen = (origin for origin in origins if origin.source != "nowhere")
+    return min(seen, key=lambda origin: origin.trusted, default=None)
