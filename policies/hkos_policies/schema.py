@@ -75,6 +75,7 @@ class Tool(Table, frozen=True):
     approve_if: Text | None = None
     idempotent: bool = False
     targets: list[Text] | None = None
+    prose: list[Text] = []
     known: list[Text] = []
     trusted: list[Text] = []
     confidential: bool = False

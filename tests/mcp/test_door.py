@@ -147,7 +147,7 @@ async def test_an_agent_is_served_only_what_it_may_call(kernel):
     [
         ("guest", "desk_pay", {"amount": 1}, hkos.Denied),
         ("clerk", "desk_search", {"query": "secret"}, hkos.Denied),
-        ("clerk", "desk_hinted", {}, hkos.Denied),
+        ("clerk", "desk_hinted", {}, hkos.ApprovalPending),
         ("clerk", "desk_pay", {"amount": 5000}, hkos.OverBudget),
         ("clerk", "own", {}, hkos.Invalid),
     ],

@@ -78,7 +78,7 @@ def test_each_domain_has_one_instance_of_its_own(kernel, task):
 def test_annotations_count_only_if_trusted_and_never_against_a_rule(task):
     assert text(task.tool_invoke("b_hinted")) == "hinted"
     for tool in ("a_hinted", "c_hinted", next(n for n in names(task) if "b_dotted" in n)):
-        with pytest.raises(hkos.Denied, match="has no price"):
+        with pytest.raises(hkos.ApprovalPending, match="has no price"):
             task.tool_invoke(tool)
 
 

@@ -166,7 +166,7 @@ class Judging:
 
 def has_rules(tool: Tool) -> bool:
     """Whether the core has a say in calls to a tool that is not irreversible."""
-    return bool(tool.deny_if or tool.approve_if or tool.public or tool.targets)
+    return bool(tool.deny_if or tool.approve_if or tool.public or tool.targets or tool.prose)
 
 
 def _arguments(call: ToolCall) -> bytes:

@@ -15,7 +15,7 @@ from hkos_fastpath.provenance import documents, history, known, results, words
 from hkos_fastpath.provenance.history import Kind, Seen, Waiting
 from hkos_fastpath.provenance.index import Index, Place
 from hkos_fastpath.provenance.results import labels_of_result
-from hkos_fastpath.provenance.targets import targets
+from hkos_fastpath.provenance.targets import prose, targets
 from hkos_policies.schema import Tool
 
 __all__ = ["Sources", "labels_of_result"]
@@ -96,7 +96,8 @@ class Sources:
 
     def trace(self, tool: str, args: dict[str, Any]) -> list[Origin]:
         rule = self._rule(tool)
-        if not (wanted := targets(rule, args)):
+        needed, free = targets(rule, args), prose(rule, args)
+        if not (wanted := needed + free):
             return []
         self._read()
         self._update_index()
@@ -116,7 +117,10 @@ class Sources:
             trusted = at.trusted and not (self._sealed and at.source == "user")
             shown = text[:MAX_VALUE_CHARS]
             origins.append(Origin(argument, shown, trusted, at.source, at.name, at.call, excerpt))
-        return origins
+        copied = (
+            o for o in origins[len(needed) :] if not o.trusted and o.source in ("tool", "memory")
+        )
+        return [*origins[: len(needed)], *copied]
 
     def _rule(self, tool: str) -> Tool | None:
         return closest(self._tools, tool.removeprefix(ALIAS)) if tool else None

@@ -20,15 +20,28 @@ def targets(rule: Tool | None, args: dict[str, Any]) -> list[Target]:
     rule = rule or Tool()
     if rule.targets is None and rule.effect != "irreversible":
         return []
-    wanted = rule.targets
-    priced = _reads(rule.risk) if wanted is None and isinstance(rule.risk, str) else frozenset()
+    if rule.targets is not None:
+        return _leaves(args, rule.targets, frozenset())
+    priced = _reads(rule.risk) if isinstance(rule.risk, str) else frozenset()
+    return _leaves(args, None, priced | {tuple(path.split(".")) for path in rule.prose})
+
+
+def prose(rule: Tool | None, args: dict[str, Any]) -> list[Target]:
+    """Text that a model may compose, but may not copy from untrusted content."""
+    return _leaves(args, rule.prose, frozenset()) if rule and rule.prose else []
+
+
+def _leaves(
+    args: dict[str, Any], wanted: list[str] | None, exempt: frozenset[tuple[str, ...]]
+) -> list[Target]:
+    """Under the `wanted` paths, or anywhere."""
     found: list[Target] = []
     stack: list[tuple[str, tuple[str, ...], Any, bool]]
     stack = [(k, (k,), v, wanted is None) for k, v in reversed(args.items())]
     while stack:
         shown, keys, value, inside = stack.pop()
         shown = shown[:MAX_PATH_CHARS]
-        if keys in priced:
+        if keys in exempt:
             continue
         if not inside:
             path = ".".join(keys)
@@ -36,7 +49,7 @@ def targets(rule: Tool | None, args: dict[str, Any]) -> list[Target]:
             if not (inside or any(name.startswith(f"{path}.") for name in wanted or ())):
                 continue
         if isinstance(value, dict):
-            named = [key for key in value if inside and key and (*keys, key) not in priced]
+            named = [key for key in value if inside and key and (*keys, key) not in exempt]
             found += [(f"{shown}.{key}"[:MAX_PATH_CHARS], key) for key in named]
             stack += [(f"{shown}.{k}", (*keys, k), v, inside) for k, v in reversed(value.items())]
         elif isinstance(value, list):

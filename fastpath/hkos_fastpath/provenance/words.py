@@ -21,7 +21,8 @@ _TOKEN = re.compile(
         | (?<=\d),(?=\d)
         | (?<=\w)['\u2019](?=\w)(?!s[.:!?]?(?:[{_BREAK}]|$))  # o'brien, but not Bob's
       )++
-    | [.:!?]++ | .""",
+    | [.:!?]{{4,}}+  # whole, or each of its marks would scan the rest
+    | .""",
     re.VERBOSE | re.DOTALL,
 )
 _HOST = re.compile(r"(@|://)([A-Za-z0-9-]++(?:\.[A-Za-z0-9-]++)++)(?![\w:.-]*+@)")
