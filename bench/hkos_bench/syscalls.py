@@ -20,7 +20,7 @@ from hkos.supervisor import scratch
 from hkos_bench.report import Report, progress
 
 SECONDS_EACH = 0.7
-STARTS = 5
+STARTS, PAIRS = 5, 200
 
 CONFIG = """
 [kernel]
@@ -34,6 +34,7 @@ effect = "read"
 [tools.pay]
 python = "tools:echo"
 risk = "args.amount"
+targets = []
 """
 
 ECHO = """
@@ -53,18 +54,45 @@ def run(_: Namespace) -> Report:
         figures = _floors(Path(name))
         for mode in MODES:
             progress(f"{mode} mode")
-            (folder := Path(name, mode)).mkdir()
-            (folder / "hkos.toml").write_text(CONFIG)
-            (folder / "tools.py").write_text("def echo(amount): return amount\n")
+            folder = _lay_out(Path(name, mode))
             figures[f"{mode}_up_ms"] = median(_start_ms(folder, mode) for _ in range(STARTS))
             figures |= {f"{mode}_{call}_us": cost for call, cost in _calls(folder, mode).items()}
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        figures["commit_beyond_syncs_us"] = _admission_us(_lay_out(Path(name, "memory")))
     figures["syscall_vs_echo"] = figures["hybrid_mem_read_us"] / figures["echo_us"]
     method = (
         "No model. One blocking client makes one call at a time, with audit on. Values are 1 KB and"
         " new each time, and the tool is a Python function in its sandbox. Medians. The floors are"
-        " a bare uvloop echo on a unix socket, and a synced append."
+        " a bare uvloop echo on a unix socket, and a synced append. commit_beyond_syncs_us is"
+        " an irrev_commit less a tool_invoke of the same tool, in pairs, with the state in memory."
     )
-    return Report(method, figures, at_most={f"{mode}_up_ms": 1000 for mode in MODES})
+    at_most = {f"{mode}_up_ms": 1000.0 for mode in MODES} | {"commit_beyond_syncs_us": 1000}
+    return Report(method, figures, at_most=at_most)
+
+
+def _lay_out(folder: Path) -> Path:
+    folder.mkdir()
+    (folder / "hkos.toml").write_text(CONFIG)
+    (folder / "tools.py").write_text("def echo(amount): return amount\n")
+    return folder
+
+
+def _admission_us(folder: Path) -> float:
+    with (
+        scratch.kernel(folder) as home,
+        hkos.connect(operator.ask(home, core.CreateKey("bench"))) as task,
+    ):
+
+        def cost_s(call: Callable[..., object], tool: str, n: int) -> float:
+            time.sleep(0.005)  # The sandbox forks its next worker meanwhile.
+            began = time.perf_counter()
+            call(tool, {"amount": n}, key=f"{n}")
+            return time.perf_counter() - began
+
+        pairs = range(PAIRS)
+        return 1e6 * median(
+            cost_s(task.irrev_commit, "pay", n) - cost_s(task.tool_invoke, "echo", n) for n in pairs
+        )
 
 
 def _floors(folder: Path) -> dict[str, float]:

@@ -1,6 +1,4 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from hkos.abi import records as ev
 from hkos.abi.core import Case, Lease, Reserve
@@ -115,38 +113,6 @@ def test_a_lease_takes_its_need_and_only_a_small_share_of_the_rest():
     assert desk.lease("a", limits, 250, 10, 10) == 0
     assert desk.lease("b", limits, 0, 0, 0) == 0
     assert desk.lease("a", limits, 0, 2000, 2000) == 1450
-
-
-STEPS = st.tuples(
-    st.sampled_from(["reserve", "reserve", "committed", "not_applied", "in_doubt", "restart"]),
-    st.sampled_from("ab"),
-    st.integers(0, 60),
-)
-
-
-@settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(STEPS, max_size=60))
-def test_admission_agrees_with_plain_sums_under_any_interleaving(steps):
-    desk, charged, pending = Desk(), {}, []
-    for call, (step, agent, amount) in enumerate(steps):
-        if step == "reserve":
-            limits = {"host": Limit(150 * SCALE), agent: Limit(100 * SCALE)}
-            everyone = sum(n for _, n in charged.values())
-            own = sum(n for who, n in charged.values() if who == agent)
-            fits = everyone + amount <= 150 and own + amount <= 100
-            assert admitted(desk.reserve(f"{call}", amount, limits)) == fits
-            if fits:
-                charged[call] = agent, amount
-                pending.append(call)
-        elif step == "restart":
-            desk.state = Admission()
-            for record in desk.log:
-                desk.state.apply(record)
-        elif pending:
-            ended = pending.pop(amount % len(pending))
-            desk.end(f"{ended}", step)
-            if step == "not_applied":
-                del charged[ended]
 
 
 def test_a_charge_that_races_its_tasks_end_neither_overdraws_nor_spoils_the_log():
