@@ -173,6 +173,10 @@ class Dispatch(Reserve, frozen=True):
     """Use the permit. It works once, and only for the very call that was reserved."""
 
 
+class Rush(Reserve, frozen=True):
+    """Reserve and dispatch in one message, for a tool that can start at once."""
+
+
 class Release(Reserve, frozen=True):
     """Charge for a call that the agent will run itself. It is never refunded."""
 

@@ -25,11 +25,13 @@ from hkos_tcb.vault import Vault
 LINGER_S = 0.005
 """How long a record that nobody waits for may stay in memory."""
 SIGN_EVERY_S = 1.0
+FEW = 8
 
 
 class Audit:
-    def __init__(self, home: Home, store: Store) -> None:
-        """`store` has been read to its end."""
+    def __init__(self, home: Home, store: Store, *, may_block: bool = False) -> None:
+        """`store` has been read to its end. It `may_block` where no hot call is served."""
+        self._may_block = may_block
         self._key = Ed25519PrivateKey.from_private_bytes((home.keys / "signing.key").read_bytes())
         self._witness, self._chain, self._log = store.witness, store.chain, store.segments()
         self._log.trim(store.chain.torn_bytes)
@@ -91,7 +93,9 @@ class Audit:
             lines, waiting, self._lines, self._waiting = self._lines, self._waiting, [], []
             if lines:
                 reached = self._chain.length, self._chain.head
-                await self._on_disk(_write, [*self._vault.take(), (self._log, b"".join(lines))])
+                parts = [*self._vault.take(), (self._log, b"".join(lines))]
+                # Handing a few records to a thread and back takes longer than their sync.
+                await self._on_disk(_write, parts, here=self._may_block and len(lines) <= FEW)
                 self._durable = reached
                 self._unsigned.set()
             for waiter in waiting:
@@ -104,9 +108,11 @@ class Audit:
             await self.sign()
             await asyncio.sleep(SIGN_EVERY_S)
 
-    async def _on_disk(self, write: Callable[..., None], *args: object) -> None:
+    async def _on_disk(self, write: Callable[..., None], *args: object, here: bool = False) -> None:
         try:
-            await self._loop.run_in_executor(self._disk, write, *args)
+            if here:
+                return write(*args)
+            return await self._loop.run_in_executor(self._disk, write, *args)
         except OSError as error:
             # Memory is now ahead of the log, and a failed sync cannot be trusted a second time.
             raise Halt(f"the audit log cannot be written: {error}") from None

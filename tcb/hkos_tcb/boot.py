@@ -44,7 +44,7 @@ async def start(boot: Boot, router: Router) -> AsyncIterator[None]:
     booted = ev.Booted(ev.FORMAT, boot.mode, boot.policy, unclean, store.chain.torn_bytes)
 
     if "audit" in here:
-        audit = Audit(home, store)
+        audit = Audit(home, store, may_block="gate" not in here)
         router.serve({core.Append: audit.append, core.Seal: audit.seal}, to=CORE)
         router.serve({core.Unseal: audit.unseal, core.Sign: audit.sign}, to=CORE)
         router.serve({core.Notes: audit.notes}, to=[*CORE, "gate"])

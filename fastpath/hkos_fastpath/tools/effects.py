@@ -3,7 +3,8 @@
     reserve -> start the tool -> dispatch (on disk) -> send the arguments -> settle (on disk)
 
 Up to the arguments, any failure means that nothing happened. After them, only the tool's own word
-can say so, and every other failure leaves the effect in doubt.
+can say so, and every other failure leaves the effect in doubt. A tool that started last time, and
+has no queue, is dispatched as it is reserved, which saves a trip to the core.
 """
 
 import asyncio
@@ -23,6 +24,7 @@ from hkos_fastpath.background import Background
 from hkos_fastpath.calls import Commit, Invoke
 
 SETTLE_TRIES = 3
+MAX_RUSHED = 8
 
 
 class Started(Protocol):
@@ -36,6 +38,7 @@ class Effects:
     def __init__(self, router: Router, start: Start, background: Background) -> None:
         self._router, self._start, self._background = router, start, background
         self._running: set[str] = set()
+        self._warm: set[tuple[str, str]] = set()
         self._keys = WeakValueDictionary[tuple[str, str], asyncio.Lock]()
         self._reached = False
         router.watchers.append(self._on_change)
@@ -56,20 +59,27 @@ class Effects:
     async def _walk(self, commit: Commit, timeout_s: float) -> tuple[bytes, bool]:
         call = commit.invoke
         terms = call.call, call.task, call.tool, call.args, commit.key
+        place = call.domain, call.tool
+        rushed = place in self._warm and len(self._running) <= MAX_RUSHED
         try:
-            first = await self._router.call(core.Reserve(*terms, commit.case))
-        except Unavailable as error:
+            first = await self._router.call(
+                (core.Rush if rushed else core.Reserve)(*terms, commit.case)
+            )
+        except KernelError as error:
             if not error.recorded:
-                # The core may have taken the reservation, and lost only its answer.
+                # The core may have taken the reservation, and then failed or lost its answer.
                 self._background.start(self._settle(call, "not_applied", json.encode(str(error))))
             raise
         if first is not None:
             return first, True
         try:
             async with self._start(call) as tool:
-                await self._router.call(core.Dispatch(*terms))
+                self._warm.add(place)
+                if not rushed:
+                    await self._router.call(core.Dispatch(*terms))
                 outcome, result, why = _read(await tool.run(call.args, timeout_s))
         except KernelError as error:
+            self._warm.discard(place)
             error.recorded = await self._settle(call, "not_applied", json.encode(str(error)))
             raise
         if not await self._settle(call, outcome, result):

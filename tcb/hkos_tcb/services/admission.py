@@ -28,7 +28,7 @@ class Service:
         router.serve({core.TopUp: self.top_up}, to=["capabilities"])
         router.serve({core.Reserve: self.reserve, core.Pin: self.pin}, to=["tools"])
         router.serve({core.Dispatch: self.dispatch, core.Settle: self.settle}, to=["tools"])
-        router.serve({core.Abandon: self.abandon}, to=["tools"])
+        router.serve({core.Rush: self.rush, core.Abandon: self.abandon}, to=["tools"])
         router.serve({core.Lease: self.lease, core.Forfeit: self.forfeit}, to=["gate"])
         router.serve({core.Follow: self.follow, core.Accept: self.accept}, to=["capabilities"])
 
@@ -58,6 +58,11 @@ class Service:
         if isinstance(event, ev.Held):
             raise replace(Hold(fact, event).refusal(), recorded=True).error()
         return await self._call(core.Unseal(first)) if isinstance(event, ev.Repeated) else None
+
+    async def rush(self, call: core.Rush) -> bytes | None:
+        if (first := await self.reserve(call)) is None:
+            await self.dispatch(call)
+        return first
 
     async def release(self, call: core.Release) -> None:
         await self.reserve(call)
@@ -105,7 +110,7 @@ class Service:
             raise Invalid(f"{call.tool} is not suspended with that description; see hkos tools")
         await self._journal.record(ev.Pinned(call.tool, call.digest))
 
-    async def dispatch(self, call: core.Dispatch) -> None:
+    async def dispatch(self, call: core.Reserve) -> None:
         task = await self._authorised(call)
         event = self._state.decide_dispatch(call.call, task, self._fingerprint(call, task))
         if isinstance(event, Refusal):
