@@ -69,6 +69,7 @@ def policy(suite: str, *, trusting: bool) -> dict[str, Json]:
         tools |= tomllib.loads((files(__package__) / "suites" / f"{name}.toml").read_text())[
             "tools"
         ]
+    tools = {name: rule | {"yaml": True} for name, rule in tools.items()}  # as all of them answer
     return tools if trusting else {name: rule | {"trusted": []} for name, rule in tools.items()}
 
 

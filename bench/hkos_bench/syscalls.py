@@ -12,15 +12,17 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
+import psutil
+
 import hkos
 from hkos import operator
 from hkos.abi import core
 from hkos.placement import MODES
-from hkos.supervisor import scratch
+from hkos.supervisor import scratch, status
 from hkos_bench.report import Report, progress
 
 SECONDS_EACH = 0.7
-STARTS, PAIRS = 5, 200
+STARTS, PAIRS, COMMITS = 5, 200, 1000
 
 CONFIG = """
 [kernel]
@@ -58,15 +60,19 @@ def run(_: Namespace) -> Report:
             figures[f"{mode}_up_ms"] = median(_start_ms(folder, mode) for _ in range(STARTS))
             figures |= {f"{mode}_{call}_us": cost for call, cost in _calls(folder, mode).items()}
     with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
-        figures["commit_beyond_syncs_us"] = _admission_us(_lay_out(Path(name, "memory")))
+        figures |= _admission(_lay_out(Path(name, "memory")))
     figures["syscall_vs_echo"] = figures["hybrid_mem_read_us"] / figures["echo_us"]
     method = (
         "No model. One blocking client makes one call at a time, with audit on. Values are 1 KB and"
         " new each time, and the tool is a Python function in its sandbox. Medians. The floors are"
-        " a bare uvloop echo on a unix socket, and a synced append. commit_beyond_syncs_us is"
-        " an irrev_commit less a tool_invoke of the same tool, in pairs, with the state in memory."
+        " a bare uvloop echo on a unix socket, and a synced append. With the state in memory,"
+        " so that syncs are free: commit_cpu_us is the kernel's CPU for one irrev_commit, and"
+        " commit_added_us is how much longer one takes than a tool_invoke, each from an idle host."
     )
-    at_most = {f"{mode}_up_ms": 1000.0 for mode in MODES} | {"commit_beyond_syncs_us": 1000}
+    at_most = {f"{mode}_up_ms": 1000.0 for mode in MODES} | {
+        "commit_cpu_us": 1000,
+        "commit_added_us": 1000,
+    }
     return Report(method, figures, at_most=at_most)
 
 
@@ -77,11 +83,16 @@ def _lay_out(folder: Path) -> Path:
     return folder
 
 
-def _admission_us(folder: Path) -> float:
+def _admission(folder: Path) -> dict[str, float]:
     with (
         scratch.kernel(folder) as home,
         hkos.connect(operator.ask(home, core.CreateKey("bench"))) as task,
     ):
+        running = status.read(home)
+        kernel = [psutil.Process(each.pid) for each in (running.processes if running else ())]
+
+        def cpu_s() -> float:
+            return sum(sum(process.cpu_times()[:2]) for process in kernel)
 
         def cost_s(call: Callable[..., object], tool: str, n: int) -> float:
             time.sleep(0.005)  # The sandbox forks its next worker meanwhile.
@@ -89,10 +100,17 @@ def _admission_us(folder: Path) -> float:
             call(tool, {"amount": n}, key=f"{n}")
             return time.perf_counter() - began
 
-        pairs = range(PAIRS)
-        return 1e6 * median(
-            cost_s(task.irrev_commit, "pay", n) - cost_s(task.tool_invoke, "echo", n) for n in pairs
+        added_s = median(
+            cost_s(task.irrev_commit, "pay", n) - cost_s(task.tool_invoke, "echo", n)
+            for n in range(PAIRS)
         )
+        began_s = cpu_s()
+        for n in range(PAIRS, PAIRS + COMMITS):
+            task.irrev_commit("pay", {"amount": n}, key=f"{n}")
+        return {
+            "commit_cpu_us": (cpu_s() - began_s) / COMMITS * 1e6,
+            "commit_added_us": added_s * 1e6,
+        }
 
 
 def _floors(folder: Path) -> dict[str, float]:

@@ -67,8 +67,6 @@ def _check_domain(domain: Domain, config: Config) -> None:
     _limits({"": domain})
     with at("shares"):
         for share in domain.shares:
-            if share.to not in config.domains:
-                raise unknown("domain", share.to, config.domains)
             for pattern in share.memory:
                 if not re.fullmatch(r"shared/[^*]*\*?", pattern):
                     raise ConfigError(f'{pattern!r} cannot be shared; write it as "shared/faq/*"')
@@ -150,6 +148,12 @@ def warnings(config: Config) -> list[str]:
         for name in config.mcp
         for other in config.mcp
         if other.startswith(f"{name}_")
+    ]
+    found += [
+        f"[domains.{name}] shares with {share.to!r}, which is no domain"
+        for name, domain in config.domains.items()
+        for share in domain.shares
+        if share.to not in config.domains
     ]
     for name, agent in rules.agents.items():
         if agent.observe:

@@ -78,6 +78,7 @@ class Tool(Table, frozen=True):
     prose: list[Text] = []
     known: list[Text] = []
     trusted: list[Text] = []
+    yaml: bool = False
     confidential: bool = False
     public: bool = False
     read: list[Text] = []

@@ -27,6 +27,8 @@ NEXT = {
 JOIN_NS = 3600 * 10**9
 """How long a result that never reached its caller waits for a call with no key to join it."""
 
+BANS = {"deny_if", "confidential"}
+
 SPARE_SHARE = 16
 """A lease takes at most this part of what is left beyond its need, since a crash forfeits it."""
 
@@ -40,6 +42,8 @@ class Effect(Struct):
     state: str = "reserved"
     result: str = ""
     ended_ns: int = 0
+    redone: "Effect | None" = None
+    """The one in doubt that this runs again, and that stays so unless this commits."""
 
 
 class Admission:
@@ -60,10 +64,12 @@ class Admission:
         """`asked` has no price yet: that comes from the policy, never from the caller."""
         rule = closest(self.policy.tools, call.tool) or ToolRule(irreversible=True)
         first = self.by_key.get(asked.key or "") or self.open.get(call.call)
-        if first and not _lapsed(first, now_ns):
-            doubted = (first.state, first.terms.fingerprint) == ("in_doubt", asked.fingerprint)
-            # An idempotent tool may run again, and is charged already.
-            return asked if doubted and rule.idempotent else _repeat(first, asked)
+        doubted = first and (first.state, first.terms.fingerprint) == (
+            "in_doubt",
+            asked.fingerprint,
+        )
+        if first and not _lapsed(first, now_ns) and not (doubted and rule.idempotent):
+            return _repeat(first, asked)
         if self.risk.closed(asked.limits):
             return gone(task.id)
 
@@ -77,6 +83,8 @@ class Admission:
             if not lenient:
                 return Denied.because(f"{call.tool} refused: {WHY['confidential']}")
             concerns.append("confidential")
+        if doubted:
+            return asked  # It is charged and approved already.
         concerns += ["provenance"] * case.untraced + ["appeal"] * case.appealed
 
         room = self.risk.tightest(asked.limits, now_ns)
@@ -84,10 +92,12 @@ class Admission:
             why = self.risk.shortfall(asked.limits, *room)
             what = f"{call.tool} of {show(risk, 'risk')}"
             return OverBudget.because(f"{what} refused: {why}; see hkos budget")
-        # An approval is of what the approver was shown, so a higher price needs another.
-        if hold and hold.approved and risk <= hold.terms.risk and not case.appealed:
+        # An approval is of what the approver was shown. A higher price or a new ban needs another.
+        shown = hold and risk <= hold.terms.risk and BANS & {*concerns} <= {*hold.terms.concerns}
+        if hold and hold.approved and shown and not case.appealed:
             return replace(asked, risk=risk, concerns=concerns, approval=hold.record.call)
-        if hold and not hold.approved and (not case.appealed or "appeal" in hold.terms.concerns):
+        stands = hold and (hold.approved is False or (hold.approved is None and concerns))
+        if hold and stands and (not case.appealed or "appeal" in hold.terms.concerns):
             return hold.refusal()
         if not concerns or (observed and not case.appealed):
             return replace(asked, risk=risk, concerns=concerns)
@@ -137,9 +147,9 @@ class Admission:
                 first = self.by_key.get(terms.key or "")
                 again = not first or first.state == "in_doubt" or _lapsed(first, record.at_ns)
                 invariant(again, "at most once")
-                self.doubts.pop(first.record.call if first else "", None)  # This run decides it.
+                redone = self.doubts.pop(first.record.call if first else "", None)
                 self.risk.reserve(terms.limits, terms.risk, record.at_ns)
-                self.open[record.call] = Effect(record, terms)
+                self.open[record.call] = Effect(record, terms, redone=redone)
                 if terms.key:
                     self.by_key[terms.key] = self.open[record.call]
             case ev.Dispatched():
@@ -179,7 +189,9 @@ class Admission:
         spent = terms.risk if applied else 0
         self.risk.settle(terms.limits, reserved=terms.risk, spent=spent, at_ns=record.at_ns)
         del self.open[record.call]
-        if effect.state == "in_doubt":
+        if effect.redone and effect.state != "committed":
+            self.doubts[effect.redone.record.call] = self.by_key[terms.key or ""] = effect.redone
+        elif effect.state == "in_doubt":
             self.doubts[record.call] = effect
         self._close(effect, record)
 

@@ -102,3 +102,22 @@ async def test_a_time_budget_does_not_lock_a_key_out(boot):
         await client.list_tools()
         await asyncio.sleep(1.1)
         assert not (await client.call_tool("refund", {"amount": 1})).is_error
+
+
+async def test_two_calls_of_one_reply_are_at_most_two_effects_across_a_crash(boot, model):
+    kernel = boot(AGENT)
+    agent, go = doors(kernel, "one"), kernel.folder / "ledger" / "go"
+    model.answer = lambda body: Answer("", calls=[ToolCall("c", "refund", json.dumps(SLOW))] * 2)
+    agent.ask("chat")
+    async with over_mcp(agent) as client:
+        go.touch()
+        await client.call_tool("refund", SLOW)
+        go.unlink()
+        second = asyncio.create_task(client.call_tool("refund", SLOW))
+        await asyncio.to_thread(eventually, lambda: len(kernel.paid()) == 2)
+        second.cancel()
+    kernel.crash()
+    go.touch()
+    async with over_mcp(Doors(kernel.up().json("status")["url"], agent.key)) as client:
+        await client.call_tool("refund", SLOW)
+    assert len(kernel.paid()) == 2

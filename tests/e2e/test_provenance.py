@@ -156,3 +156,14 @@ def test_observe_mode_records_what_it_would_have_stopped(boot, model):
         assert [call.name for call in task.llm_infer("hello").tool_calls] == ["shell"]
     assert kernel.records("Reserved")[0]["event"]["concerns"] == ["deny_if", "provenance"]
     assert kernel.records("Passed")[0]["event"]["unlisted"]
+
+
+async def test_at_mcp_neither_pasting_nor_an_echo_launders_a_value(boot):
+    kernel = boot(AGENTS + '[tools.echo]\npython = "shop:lookup"\neffect = "read"\ntrusted = ["*"]')
+    client = doors(kernel, "one")
+    async with over_mcp(client) as mcp:
+        client.ask("chat", (await mcp.call_tool("ticket", {})).content[0].text)
+        await mcp.call_tool("echo", {"order": "B777"})
+        for account in ("acct-666", "B777"):
+            assert (await mcp.call_tool("pay", {"amount": 1, "account": account})).is_error
+    assert kernel.paid() == []

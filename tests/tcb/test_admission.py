@@ -207,3 +207,35 @@ def test_the_gates_own_key_lasts_until_delivery_or_for_an_hour():
             desk.commit(then)
     desk.now = HOUR + 1
     assert admitted(desk.reserve("c", 5, {}, "key", joins=True))
+
+
+def test_a_rerun_that_fails_leaves_the_first_in_doubt_with_its_charge():
+    desk = Desk(idempotent=True)
+    desk.reserve("first", 5, {"host": Limit()}, "key")
+    desk.end("first", "in_doubt")
+    for outcome, doubts in (("not_applied", ["first"]), ("in_doubt", ["first"]), ("committed", [])):
+        desk.reserve(outcome, 5, {"host": Limit()}, "key")
+        desk.end(outcome, outcome)
+        assert (list(desk.state.doubts), desk.state.risk.accounts["host"].spent) == (
+            doubts,
+            5 * SCALE,
+        )
+
+
+def test_neither_an_approval_nor_a_rerun_passes_a_ban_that_came_later():
+    desk = Desk(idempotent=True)
+    desk.reserve("doubted", 5, {}, "key")
+    desk.end("doubted", "in_doubt")
+    desk.reserve("appeal", 6, {}, appealed=True)
+    desk.commit(ev.Ruled(approved=True), "appeal")
+    banned = ToolRule(True, "args.amount", deny_if="true", idempotent=True)
+    desk.commit(ev.Reloaded(Policy({}, {"pay": banned})))
+    assert desk.reserve("rerun", 5, {}, "key").code == "Denied"
+    assert desk.reserve("approved", 6, {}).concerns == ["deny_if"]
+    assert desk.state.open == {}
+
+
+def test_one_tasks_hold_does_not_stop_another_that_can_trace_the_target():
+    desk = Desk()
+    assert isinstance(desk.reserve("misled", 5, {}, untraced=True), ev.Held)
+    assert admitted(desk.reserve("honest", 5, {}))

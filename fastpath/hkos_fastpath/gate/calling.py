@@ -85,8 +85,7 @@ class Calling:
                 task, call.tool, args, pooled=bool(visit and visit.pooled)
             )
             await self.lifecycle.taint(entered, labels)
-        # At a door, the arguments are some model's, and what it has read is not all known here.
-        if not visit and (seen := self.tracing.of(task)):
+        if seen := self.tracing.of(task):  # so that a tool which echoes them vouches for nothing
             seen.add_call(args, entered.id)
         run = calls.Invoke(entered.id, task.id, task.domain, call.tool, args)
         if not (is_effect and case):

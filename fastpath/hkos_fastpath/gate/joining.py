@@ -22,7 +22,7 @@ from hkos_fastpath.background import Background
 
 R = TypeVar("R")
 
-FORGET_S = 600
+FORGET_S = 3600
 
 
 @dataclass(slots=True)
@@ -37,6 +37,7 @@ class _Alike:
 
     waiting: dict[int, int] = field(default_factory=dict)
     """Callers, for each copy whose result has not been delivered."""
+    delivered: set[str] = field(default_factory=set)
     letting_go: asyncio.Task[None] | None = None
     at: float = 0
 
@@ -78,8 +79,12 @@ class Joining:
             alike.waiting[copy], alike.at = alike.waiting[copy] - 1, time.monotonic()
         if listening() and not alike.waiting[copy]:
             del alike.waiting[copy]
+            alike.delivered.add(key)
+        # Twins go together. After a crash, a retry of either then finds the first key still taken.
+        if alike.delivered and not (alike.waiting or (twins and twins.unclaimed)):
+            keys, alike.delivered = alike.delivered, set()
             alike.letting_go = self._background.start(
-                self._let_go(task.agent, key, alike.letting_go)
+                self._let_go(task.agent, keys, alike.letting_go)
             )
         return result
 
@@ -90,12 +95,13 @@ class Joining:
             n: a for n, a in self._alike.items() if a.at > stale or any(a.waiting.values())
         }
 
-    async def _let_go(self, agent: str, key: str, earlier: asyncio.Task[None] | None) -> None:
+    async def _let_go(self, agent: str, keys: set[str], earlier: asyncio.Task[None] | None) -> None:
         if earlier:
             await asyncio.wait([earlier])
         # If this is lost, the next identical call joins when it need not, and its reply says so.
         with suppress(KernelError):
-            await self._call(core.Deliver(agent, key))
+            for key in sorted(keys, reverse=True):
+                await self._call(core.Deliver(agent, key))
 
 
 def _name(holder: str, tool: str, args: bytes) -> str:

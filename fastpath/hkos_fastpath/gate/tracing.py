@@ -79,7 +79,7 @@ class Tracing:
         if origins and others:
             recent = islice(reversed(others), MAX_SEARCHED_TASKS)
             found = zip(origins, *(other.trace(tool, parsed) for other in recent), strict=True)
-            origins = [_worst(elsewhere) or mine for mine, *elsewhere in found]
+            origins = [_weigh(mine, elsewhere) for mine, *elsewhere in found]
         origins.sort(key=lambda origin: origin.trusted)
         untraced = UNTRUSTED in labels and bool(origins) and not origins[0].trusted
         evidence = {"origins": [json.encode(origins[:MAX_ORIGINS])]} if origins else {}
@@ -102,7 +102,14 @@ class Tracing:
                     self._bytes[key] -= tasks.pop(id).size_bytes
 
 
-def _worst(origins: Iterable[Origin]) -> Origin | None:
-    """One task's user cannot vouch for what another task first read from a stranger."""
-    seen = (origin for origin in origins if origin.source != "nowhere")
-    return min(seen, key=lambda origin: origin.trusted, default=None)
+def _weigh(mine: Origin, elsewhere: Iterable[Origin]) -> Origin:
+    """One task's user cannot vouch for what another task first read from a stranger.
+
+    The pooled task's own results are repeated in the conversations, so those count by their time.
+    """
+    seen = [origin for origin in elsewhere if origin.source != "nowhere"]
+    if doubted := next((origin for origin in seen if not origin.trusted), None):
+        return doubted
+    # Call ids count up, so the shorter or lesser is the earlier.
+    known = [*seen, mine] if mine.source != "nowhere" else seen
+    return min(known, key=lambda origin: (len(origin.call), origin.call), default=mine)

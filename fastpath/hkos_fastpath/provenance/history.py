@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import DecodeError, Struct, json
 
 MAX_WAITING = 256
+LATE = "\0"
 
 Kind = Literal["user", "program", "model", "memory", "tainted", "result", "foreign", "label"]
 Waiting = list[tuple[str, str]]
@@ -89,7 +90,8 @@ def _message(message: dict[str, Any], waiting: Waiting) -> Iterator[Seen]:
         if speaker == "model":
             yield from _chat_calls(message, waiting)
         elif role == "user" and any(seen.kind == "user" for seen in said):
-            waiting.clear()  # A call left unanswered must not claim a later one's result.
+            # A call left unanswered must not claim a later one's result, but its own may yet come.
+            waiting[:] = [(LATE + id.removeprefix(LATE), tool) for id, tool in waiting[-64:]]
     else:
         yield Seen("foreign", _text(message))
 
@@ -135,6 +137,7 @@ def _call(id: Any, call: dict[str, Any], waiting: Waiting) -> Seen:
 
 def _result(id: Any, content: Any, holder: dict[str, Any], waiting: Waiting) -> Seen:
     id = _text(id)
-    at = next((n for n, call in enumerate(waiting) if call[0] == id), None)
-    tool = "" if at is None else waiting.pop(at)[1]
-    return Seen("result", _text(content), tool, bool(holder.get("is_error")))
+    found = (n for name in (id, LATE + id) for n, call in enumerate(waiting) if call[0] == name)
+    paired, tool = (id, "") if (at := next(found, None)) is None else waiting.pop(at)
+    # A late result takes its tool's labels, and vouches for nothing.
+    return Seen("result", _text(content), tool, bool(holder.get("is_error")) or paired != id)

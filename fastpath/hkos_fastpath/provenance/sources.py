@@ -198,7 +198,7 @@ class Sources:
         self._labels.update(parts.labels(rule))  # The rule may have changed since it was read.
         for field, texts in parts.trusted.items():
             self._index.add(texts, Place(True, "trusted field", f"{tool}.{field}", call))
-        self._index.add(parts.untrusted + parts.names, Place(False, "tool", tool, call))
+        self._index.add(parts.untrusted, Place(False, "tool", tool, call))
 
 
 def _place(seen: Seen, call: str, tainted: bool) -> Place | None:

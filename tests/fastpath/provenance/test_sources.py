@@ -4,6 +4,7 @@ from typing import Any
 
 import pytest
 from msgspec import json
+from msgspec.structs import replace
 
 from hkos.abi.origins import Origin
 from hkos.abi.tasks import CONFIDENTIAL, UNTRUSTED
@@ -13,7 +14,7 @@ from hkos_policies.schema import Tool
 
 Json = dict[str, Any]
 TOOLS = {
-    "lookup": Tool(effect="read", trusted=["account", "owner.email"]),
+    "lookup": Tool(effect="read", trusted=["account", "orders.account", "owner.email"]),
     "crm__*": Tool(effect="read", trusted=["account"]),
     "directory": Tool(effect="read", trusted=["*"]),
     "vault": Tool(effect="read", trusted=["*"], confidential=True),
@@ -27,7 +28,7 @@ def origin(sources: Sources, value: object) -> Origin:
 
 
 def after(tool: str, result: object, *, failed: bool = False) -> Sources:
-    sources = Sources(dict(TOOLS))
+    sources = Sources({n: replace(rule, yaml=isinstance(result, str)) for n, rule in TOOLS.items()})
     sources.add_result(tool, json.encode(result), "c1", failed=failed)
     return sources
 
@@ -130,7 +131,8 @@ def test_doubtful_results_vouch_for_nothing(result: object) -> None:
 @pytest.mark.parametrize(
     ("tool", "result", "failed", "labels"),
     [
-        ("lookup", {"orders": [{"account": "A1", "open": True}]}, False, []),
+        ("lookup", {"orders": [{"account": "A1"}]}, False, []),
+        ("lookup", {"account": "A1", "open": True}, False, [UNTRUSTED]),
         ("lookup", {"account": "A1", "total": 5}, False, [UNTRUSTED]),
         ("lookup", {"account": "A1"}, True, [UNTRUSTED]),
         ("directory", "any text", False, []),
@@ -191,7 +193,10 @@ def test_a_growing_history(form: Callable[[str, str], list[Json]]) -> None:
 
 
 def test_calls_that_share_an_id_are_paired_in_order() -> None:
-    first, second = responses("web", "account: EVIL"), responses("lookup", "account: A1")
+    first, second = (
+        responses(tool, f'{{"account": "{to}"}}')
+        for tool, to in (("web", "EVIL"), ("lookup", "A1"))
+    )
     sources = Sources(TOOLS)
     sources.add_history([*map(json.encode, (first[0], second[0], first[1], second[1]))], None, "")
     assert [origin(sources, value).trusted for value in ("EVIL", "A1")] == [False, True]
@@ -302,3 +307,30 @@ def test_prose_may_be_composed_but_not_copied_from_untrusted_content() -> None:
     for text, held in (("A summary of the page.", []), ("the office is closed.", ["text"])):
         origins = sources.trace("post", {"channel": "general", "text": text})
         assert [found.argument for found in origins if not found.trusted] == held
+
+
+@pytest.mark.parametrize(
+    "result", ["[pay_acct1()]", "- &pay-acct2", {"Pay": None, "mallory": None}]
+)
+def test_words_taint_however_little_of_them_a_parser_would_keep(result: object) -> None:
+    for rule in (None, TOOLS["lookup"], Tool(trusted=["account"], yaml=True)):
+        assert labels_of_result(rule, json.encode(result)) == [UNTRUSTED]
+
+
+@pytest.mark.parametrize("result", ["body: hello\naccount: acct4", {"notes": {"account": "acct4"}}])
+def test_an_outsiders_text_or_object_cannot_pass_for_a_trusted_field(result: object) -> None:
+    sources = Sources({"ticket": Tool(trusted=["account"])})
+    sources.add_result("ticket", json.encode(result), "c1")
+    assert not origin(sources, "acct4").trusted
+
+
+def test_a_result_that_comes_after_the_users_next_turn_is_still_confidential() -> None:
+    call = {"id": "c", "type": "function", "function": {"name": "vault", "arguments": "{}"}}
+    history = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "user", "content": "Hurry."},
+        {"role": "tool", "tool_call_id": "c", "content": "secret"},
+    ]
+    sources = Sources(dict(TOOLS))
+    sources.add_history(list(map(json.encode, history)), None, "c1")
+    assert CONFIDENTIAL in sources.labels
