@@ -23,6 +23,8 @@ from hkos_sandbox import profile
 _PYTHON = ("HOME", "LANG", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
 _SANDBOX = ("PATH", "TMPDIR", "HKOS_SANDBOX_TIER", "HKOS_LANDLOCK_ABI")
 _NETWORK = ("SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+# By default glibc maps each large buffer afresh, and a busy kernel then pays for every page again.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 _HUB = ("HF_", "XDG_CACHE_HOME", "TERM", "COLUMNS")
 
 
@@ -115,6 +117,7 @@ class Plan:
             return msgpack.encode(told)
 
         environment = _environment() if core_only else _environment(*_SANDBOX, *_NETWORK)
+        environment |= _ALLOCATOR
         passed = [ready_fd, *descriptors.values()]
         return Program(name, _module("hkos.process"), environment, passed, boot)
 
