@@ -17,7 +17,7 @@ from hkos_fastpath.settings import Settings
 from hkos_policies import policy
 from hkos_policies.loader import check_url
 from hkos_policies.problems import ConfigError, at
-from hkos_policies.schema import Config, Mcp, Model, Tool
+from hkos_policies.schema import TOOL_TIMEOUT_S, Config, Mcp, Model, Tool
 from hkos_sandbox import profile
 
 _PYTHON = ("HOME", "LANG", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
@@ -141,6 +141,13 @@ def webhook(config: Config) -> str | None:
     return url
 
 
+def check_secrets(config: Config) -> None:
+    """That the environment holds each one that `config` names."""
+    provider_keys(config)
+    server_keys(config)
+    webhook(config)
+
+
 def provider_keys(config: Config) -> dict[str, str]:
     return _keys("models", config.models)
 
@@ -181,7 +188,7 @@ def spawner_spec(
             confined(tool, path),
             python=tool.python,
             command=tuple(tool.command),
-            timeout_s=tool.timeout_s,
+            timeout_s=tool.timeout_s or TOOL_TIMEOUT_S,
             max_output_bytes=tool.max_output_kb << 10,
         )
         for name, tool in config.tools.items()

@@ -12,6 +12,8 @@ Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Positive = Annotated[int, Meta(ge=1, le=10**9)]
 Text = Annotated[str, Meta(min_length=1)]
 
+TOOL_TIMEOUT_S = 30
+
 
 class Table(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     pass
@@ -84,7 +86,8 @@ class Tool(Table, frozen=True):
     read: list[Text] = []
     write: list[Text] = []
     env: dict[str, str] = {}
-    timeout_s: Seconds = 30
+    timeout_s: Seconds | None = None
+    """By default, its MCP server's, or `TOOL_TIMEOUT_S`."""
     memory_mb: Positive = 1024
     max_output_kb: Annotated[int, Meta(ge=1, le=8192)] = 1024
 

@@ -22,7 +22,7 @@ from hkos_fastpath.tools.mcp.link import Link
 from hkos_fastpath.tools.mcp.upstream import Upstream
 from hkos_fastpath.tools.sandboxes import Sandboxes
 from hkos_policies.policy import server_of
-from hkos_policies.schema import Tool
+from hkos_policies.schema import TOOL_TIMEOUT_S, Tool
 
 
 class Tools:
@@ -89,13 +89,9 @@ class Tools:
         return closest(self._tools, tool)
 
     def _timeout_s(self, tool: str) -> float:
-        server = server_of(self._config, tool)
-        if server is None:
-            return self._tools.get(tool, Tool()).timeout_s  # A reload may have removed it.
-        rule = self._rule(tool)
-        if rule and rule.timeout_s != Tool().timeout_s:
-            return rule.timeout_s
-        return self._config.mcp[server].timeout_s
+        server, rule = server_of(self._config, tool), self._rule(tool)
+        usual = self._config.mcp[server].timeout_s if server else TOOL_TIMEOUT_S
+        return (rule and rule.timeout_s) or usual
 
     def _upstream(self, domain: str, name: str) -> Upstream:
         if (domain, name) not in self._upstreams:
