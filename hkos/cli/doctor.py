@@ -12,7 +12,7 @@ from hkos.cli import configuration
 from hkos.cli.output import inert, print_json
 from hkos.home import Home
 from hkos.supervisor import status
-from hkos.supervisor.plan import provider_keys
+from hkos.supervisor.plan import check_secrets
 from hkos_fastpath.inference.engine import models as engine
 from hkos_policies import policy
 from hkos_policies.problems import ConfigError
@@ -33,7 +33,7 @@ def doctor(options: Namespace) -> int:
     findings = [*_sandbox(), _state(Home.find())]
     try:
         config, path = configuration.find(options.config)
-        provider_keys(config)
+        check_secrets(config)
     except ConfigError as error:
         findings.append(Finding("configuration", "fail", str(error)))
     else:

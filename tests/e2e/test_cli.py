@@ -64,6 +64,8 @@ def test_in_the_foreground_ctrl_c_stops_it_cleanly(tmp_path):
             '[models.m]\nurl = "http://127.0.0.1:9"\nkey_env = "UNSET_KEY"',
             "$UNSET_KEY holds no key",
         ),
+        ('[mcp.m]\nurl = "http://127.0.0.1:9"\nkey_env = "UNSET_KEY"', "$UNSET_KEY holds no key"),
+        ('[kernel]\napproval_webhook_env = "UNSET_HOOK"', "$UNSET_HOOK"),
     ],
 )
 def test_a_faulty_configuration_starts_nothing(tmp_path, config, says):
