@@ -15,8 +15,10 @@ def run(options: Namespace) -> int:
         print(report.method, f"Host: {report.host}.", sep="\n", end="\n\n")
         targets = {name: f"at least {least:g}" for name, least in report.at_least.items()}
         targets |= {name: f"at most {most:g}" for name, most in report.at_most.items()}
-        rows = (
-            (name, f"{value:,.2f}", targets.get(name, "")) for name, value in report.figures.items()
-        )
+        rows = ((name, _shown(v), targets.get(name, "")) for name, v in report.figures.items())
         print_table(("FIGURE", "VALUE", "TARGET"), rows)
     return 0
+
+
+def _shown(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
