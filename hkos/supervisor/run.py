@@ -50,7 +50,7 @@ class Supervisor:
         if serving := starting.done() and starting.result():
             self._helpers = [Keeper(group, *keep) for group in self._groups[1]]
             serve = reloading.Reloading(self._plan, self._kernel, self._helpers[0]).serve
-            door = await asyncio.start_unix_server(serve, sock=self._reloads)
+            door = await asyncio.start_server(serve, sock=self._reloads)
             on_serving(self._status())
             await stopping
             door.close()

@@ -36,9 +36,8 @@ class SocketDoor:
 
     async def open(self, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
-        self._server = await loop.create_unix_server(
-            lambda: Client(self), sock=listener, backlog=4096
-        )
+        # Not create_unix_server, which from Python 3.13 looks for the socket's file to remove it.
+        self._server = await loop.create_server(lambda: Client(self), sock=listener, backlog=4096)
 
     def close(self) -> list[asyncio.Task[None]]:
         """Take no more calls, and stop inference. Returns the calls that are still going."""
