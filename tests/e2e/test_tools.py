@@ -49,6 +49,7 @@ timeout_s = 0.2
 command = ["sh", "-c", "cat > out/note; echo done"]
 write = ["./out"]
 risk = 1
+targets = []
 """
 
 

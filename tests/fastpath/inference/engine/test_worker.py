@@ -240,6 +240,8 @@ async def test_a_follower_finds_the_leaders_prefix_cached(worker: Worker) -> Non
     steps: list[int] = []
     clock = worker.engine.generate(say("Hi", schema=ENDLESS), lambda _, n: steps.append(n))
     ticking = asyncio.create_task(clock)
+    while not steps:
+        await asyncio.wait([ticking], timeout=0.01)
     rules = " ".join(f"Rule {n}: be brief and polite." for n in range(110))
 
     async def begin(question: str, **fields: Any) -> tuple[int, asyncio.Task[Reply]]:
