@@ -90,6 +90,8 @@ class Kernel:
         supervisor = psutil.Process(self.json("status")["pid"])
         processes = [supervisor, *supervisor.children()]
         for process in processes:
+            process.suspend()  # or one might see another die, and stop cleanly
+        for process in processes:
             process.kill()
         eventually(lambda: not any(map(alive, processes)))
 
