@@ -30,6 +30,18 @@ def test_the_reference_lists_every_syscall_event_and_key():
         assert [key for key in table.__struct_fields__ if f"`{key}`" not in text] == []
 
 
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in (DOCS.parent / "README.md", DOCS.parent / "CHANGELOG.md", *DOCS.glob("*.md")):
+        for link in re.findall(r"\]\((?!https?:)(.*?)\)", page.read_text()):
+            name, _, anchor = link.partition("#")
+            target = page.parent / (name or page.name)
+            assert target.exists(), (page.name, link)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in slugs, (page.name, link)
+
+
 async def test_the_sdk_examples_run_on_the_example_configuration(boot, model):
     kernel = boot("")
     kernel.down()
