@@ -1,7 +1,6 @@
 """`hkos bench admission`: what a risk budget stops, and what it bounds that a cap cannot."""
 
 import asyncio
-import resource
 import tempfile
 from argparse import Namespace
 from collections import Counter
@@ -16,6 +15,7 @@ from hkos import operator
 from hkos.abi import core
 from hkos.abi.errors import Invalid
 from hkos.home import Home
+from hkos.supervisor import descriptors
 from hkos_bench import recordings
 from hkos_bench.recordings import Episode, Json
 from hkos_bench.report import Report, progress
@@ -70,8 +70,7 @@ def writes(episode: Episode) -> list[Write]:
 def measure(
     episodes: list[list[Write]], budgets: tuple[int, ...], fleets: tuple[int, ...]
 ) -> dict[str, float]:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65_536), most))
+    descriptors.raise_limit()
     every = [write for episode in episodes for write in episode]
     figures: dict[str, float] = {"episodes": len(episodes), "writes": len(every)}
     figures["wrong_writes"] = wrong = sum(not write.right for write in every)

@@ -1,6 +1,5 @@
 """`hkos bench gateway`: what the HTTP door adds to a model call, beside other gateways."""
 
-import resource
 import sys
 import tempfile
 import time
@@ -18,8 +17,8 @@ import hkos
 from hkos import operator
 from hkos.abi import core
 from hkos.abi.errors import Unavailable
-from hkos.supervisor import scratch, status
-from hkos_bench import peers
+from hkos.supervisor import descriptors, scratch
+from hkos_bench import cpu, peers
 from hkos_bench.load import Tally, Target, drive
 from hkos_bench.peers import Gateway
 from hkos_bench.report import Report, progress
@@ -42,8 +41,7 @@ token_budget = "100000000000/day"
 
 
 def run(options: Namespace) -> Report:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65_536), most))
+    descriptors.raise_limit()
     port, samples = peers.free_port(), defaultdict[str, list[float]](list)
     starters = {"hkos": _hkos}
     if options.peers:
@@ -105,9 +103,7 @@ def _hkos(upstream: str) -> Iterator[Gateway]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "hkos.toml").write_text(CONFIG.format(upstream=upstream))
         with scratch.kernel(Path(folder)) as home:
-            key, running = operator.ask(home, core.CreateKey("bench")), status.read(home)
-            if running is None:
-                raise Unavailable("the kernel has stopped")
+            key, running = operator.ask(home, core.CreateKey("bench")), scratch.running(home)
 
             def drain() -> None:
                 hkos.connect(key).close()  # An exit follows every earlier record into the log.
@@ -126,17 +122,14 @@ def _measure(name: str, gateway: Gateway, direct: Target) -> Iterator[tuple[str,
             raise Unavailable(f"{tally.failures} requests through {name} failed")
         return tally
 
-    def cpu_s() -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in gateway.processes)
-
     for label, size in SIZES.items():
         floor, through = (
             median(load(target, 1, 1, size).latencies_s) for target in (direct, gateway.target)
         )
         yield f"added_us_{label}", (through - floor) * 1e6
         gateway.drain()
-        began, began_cpu_s = time.perf_counter(), cpu_s()
+        began, began_cpu_s = time.perf_counter(), cpu.used_s(gateway.processes)
         answered = len(load(gateway.target, CONNECTIONS, SECONDS, size).latencies_s)
         gateway.drain()
         yield f"rps_{label}", answered / (time.perf_counter() - began)
-        yield f"cpu_us_{label}", (cpu_s() - began_cpu_s) / answered * 1e6
+        yield f"cpu_us_{label}", (cpu.used_s(gateway.processes) - began_cpu_s) / answered * 1e6

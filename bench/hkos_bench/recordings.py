@@ -18,7 +18,7 @@ from hkos import operator
 from hkos.abi import core
 from hkos.abi.errors import Invalid, Unavailable
 from hkos.home import Home
-from hkos.supervisor import scratch, status
+from hkos.supervisor import scratch
 
 Json = dict[str, Any]
 
@@ -122,9 +122,8 @@ def stage(config: Json) -> Iterator[Stage]:
         models = {"default": {"url": f"http://127.0.0.1:{model.server_port}/v1"}}
         try:
             with kernel(Path(folder), config | {"models": models}) as home:
-                if (running := status.read(home)) is None:
-                    raise Unavailable("the kernel has stopped")
-                door = http.client.HTTPConnection(running.url.removeprefix("http://"), timeout=60)
+                address = scratch.running(home).url.removeprefix("http://")
+                door = http.client.HTTPConnection(address, timeout=60)
                 with closing(door):
                     yield Stage(home, model, door)
         finally:

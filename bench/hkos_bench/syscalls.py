@@ -18,7 +18,8 @@ import hkos
 from hkos import operator
 from hkos.abi import core
 from hkos.placement import MODES
-from hkos.supervisor import scratch, status
+from hkos.supervisor import scratch
+from hkos_bench import cpu
 from hkos_bench.report import Report, progress
 
 SECONDS_EACH = 0.7
@@ -88,11 +89,7 @@ def _admission(folder: Path) -> dict[str, float]:
         scratch.kernel(folder) as home,
         hkos.connect(operator.ask(home, core.CreateKey("bench"))) as task,
     ):
-        running = status.read(home)
-        kernel = [psutil.Process(each.pid) for each in (running.processes if running else ())]
-
-        def cpu_s() -> float:
-            return sum(sum(process.cpu_times()[:2]) for process in kernel)
+        kernel = [psutil.Process(each.pid) for each in scratch.running(home).processes]
 
         def cost_s(call: Callable[..., object], tool: str, n: int) -> float:
             time.sleep(0.005)  # The sandbox forks its next worker meanwhile.
@@ -104,11 +101,11 @@ def _admission(folder: Path) -> dict[str, float]:
             cost_s(task.irrev_commit, "pay", n) - cost_s(task.tool_invoke, "echo", n)
             for n in range(PAIRS)
         )
-        began_s = cpu_s()
+        began_s = cpu.used_s(kernel)
         for n in range(PAIRS, PAIRS + COMMITS):
             task.irrev_commit("pay", {"amount": n}, key=f"{n}")
         return {
-            "commit_cpu_us": (cpu_s() - began_s) / COMMITS * 1e6,
+            "commit_cpu_us": (cpu.used_s(kernel) - began_s) / COMMITS * 1e6,
             "commit_added_us": added_s * 1e6,
         }
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import resource
 import signal
 import socket
 import stat
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from hkos.abi.errors import Unavailable
 from hkos.home import Home, address
-from hkos.supervisor import reloading, status
+from hkos.supervisor import descriptors, reloading, status
 from hkos.supervisor.keeper import STOP_S, Keeper
 from hkos.supervisor.plan import Plan
 from hkos_policies.loader import listen_address
@@ -100,9 +99,7 @@ def _claim(home: Home) -> int:
     if shared or home.root in (Path.home(), *Path.home().parents):
         raise ConfigError(f"HKOS_HOME is {home.root}, and would be made private; name a new folder")
     os.umask(0o077)
-    # The usual soft limit of 1,024 descriptors is fewer than 500 streams need.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65_536), most))
+    descriptors.raise_limit()
     for folder in (home.audit, home.payloads, home.keys, home.witness, home.links):
         folder.mkdir(parents=True, exist_ok=True)
     home.root.chmod(0o700)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hkos.abi.errors import Unavailable
 from hkos.home import Home
+from hkos.supervisor import status
 
 
 @contextmanager
@@ -24,3 +25,9 @@ def kernel(folder: Path, *options: str) -> Iterator[Home]:
             yield home
         finally:
             supervisor.terminate()
+
+
+def running(home: Home) -> status.Status:
+    if (published := status.read(home)) is None:
+        raise Unavailable("the kernel has stopped")
+    return published
