@@ -11,7 +11,7 @@ from hkos.abi.policy import show as amount
 from hkos.cli.output import clock, inert, json_text, number, print_fields, print_json
 from hkos.home import Home
 from hkos.reader.client import ask, ask_one
-from hkos.reader.queries import Approvable, Approvals
+from hkos.reader.queries.operating import Approvable, Approvals
 from hkos_userland.forensics import pending
 
 

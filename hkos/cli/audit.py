@@ -12,7 +12,7 @@ from hkos.abi.errors import KernelError, Unavailable
 from hkos.cli.output import clock, inert, json_text, print_json, user
 from hkos.home import Home
 from hkos.reader.client import ask, ask_one
-from hkos.reader.queries import Entry, LastCheckpoint, Log
+from hkos.reader.queries.log import Entry, LastCheckpoint, Log
 from hkos_userland.forensics.reader import reading as reading
 
 

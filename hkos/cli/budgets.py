@@ -8,7 +8,7 @@ from hkos.abi.policy import Limits, Unit, show
 from hkos.cli.output import print_json, print_table
 from hkos.home import Home
 from hkos.reader.client import ask, ask_one
-from hkos.reader.queries import Balances, Grantable
+from hkos.reader.queries.operating import Balances, Grantable
 from hkos_policies import amounts
 from hkos_policies.problems import ConfigError, unknown
 from hkos_userland.forensics.balances import WINDOWS, Balance

@@ -6,7 +6,7 @@ from hkos.cli.approvals import caller_fields
 from hkos.cli.output import clock, json_text, number, print_fields, print_json
 from hkos.home import Home
 from hkos.reader.client import ask
-from hkos.reader.queries import Doubts
+from hkos.reader.queries.operating import Doubts
 
 
 def show(options: Namespace) -> None:

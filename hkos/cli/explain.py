@@ -16,7 +16,7 @@ from hkos.cli.output import json_text, number, print_fields, print_json
 from hkos.home import Home
 from hkos.operator import inside
 from hkos.reader.client import ask_one
-from hkos.reader.queries import Explain
+from hkos.reader.queries.operating import Explain
 from hkos_fastpath.provenance import known
 from hkos_fastpath.provenance.targets import targets
 from hkos_fastpath.tools.mcp.names import read_by

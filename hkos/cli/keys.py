@@ -21,7 +21,7 @@ def revoke(options: Namespace) -> None:
 
 def show(options: Namespace) -> None:
     from hkos.reader.client import ask
-    from hkos.reader.queries import Keys
+    from hkos.reader.queries.operating import Keys
 
     keys = [
         {

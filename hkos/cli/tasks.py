@@ -15,7 +15,7 @@ COMMAND_CHARS = 60
 
 def ps(options: Namespace) -> None:
     from hkos.reader.client import ask_one
-    from hkos.reader.queries import OneTask, Tasks
+    from hkos.reader.queries.operating import OneTask, Tasks
 
     if not status.read(home := Home.find()):
         raise operator.not_running(home)

@@ -13,7 +13,7 @@ from hkos.abi.errors import Invalid, Unavailable
 from hkos.cli.output import inert, print_json
 from hkos.home import Home
 from hkos.reader.client import ask
-from hkos.reader.queries import Suspensions
+from hkos.reader.queries.operating import Suspensions
 from hkos_fastpath.tools.mcp import bell
 from hkos_userland.forensics.suspensions import Suspension
 

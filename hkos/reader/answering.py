@@ -2,10 +2,12 @@
 
 import logging
 import os
+import pkgutil
 import resource
 import signal
 import socket
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 from msgspec import DecodeError, msgpack
@@ -15,8 +17,8 @@ from hkos.abi.envelope import Envelope, unwrap
 from hkos.abi.errors import Invalid, KernelError, Unavailable
 from hkos.abi.policy import Policy
 from hkos.home import Home
+from hkos.reader import queries
 from hkos.reader.protocol import line
-from hkos.reader.queries import Query
 from hkos.reader.standing import AskStanding
 from hkos_sandbox import selfconfine
 from hkos_userland.forensics.reader import reading
@@ -30,7 +32,9 @@ MEMORY_BYTES = 2 << 30
 UNREAD_S = 600
 """How long an answer may wait to be read, as it does behind a pager."""
 
-_KINDS: list[type[Any]] = [AskStanding, *Query.__subclasses__()]
+for _module in pkgutil.iter_modules(queries.__path__, f"{queries.__name__}."):
+    import_module(_module.name)
+_KINDS: list[type[Any]] = [AskStanding, *queries.Query.__subclasses__()]
 REQUESTS = {kind.__name__: kind for kind in _KINDS}
 
 

@@ -10,7 +10,7 @@ from hkos.abi.origins import Origin
 from hkos.abi.policy import SCALE
 from hkos_tcb.admission import Effect
 from hkos_tcb.holds import WHY, Hold
-from hkos_userland.forensics.reader import Reader
+from hkos_userland.forensics.source import Source
 from hkos_userland.forensics.state import State
 
 
@@ -54,10 +54,10 @@ def reason(concerns: list[str]) -> str:
 
 
 def approval(
-    hold: Hold, state: State, reader: Reader, now_ns: int, shown: Callable[[str], bool]
+    hold: Hold, state: State, source: Source, now_ns: int, shown: Callable[[str], bool]
 ) -> Approval:
     """A level that is not `shown` counts only if the call does not fit it, as the agent is told."""
-    record, terms, payloads = hold.record, hold.terms, reader.payloads(hold.record)
+    record, terms, payloads = hold.record, hold.terms, source.payloads(hold.record)
     limits, short = state.limits_now(record.agent, terms.limits), shortfalls(hold, state, now_ns)
     limits = {level: limit for level, limit in limits.items() if shown(level) or level in short}
     room = state.admission.risk.tightest(limits, now_ns)
@@ -93,9 +93,9 @@ def shortfalls(hold: Hold, state: State, now_ns: int) -> dict[str, int]:
     return short
 
 
-def doubt(id: str, effect: Effect, reader: Reader) -> Doubt:
+def doubt(id: str, effect: Effect, source: Source) -> Doubt:
     record, terms = effect.record, effect.terms
-    opened = reader.payloads(replace(record, sealed=record.sealed | {"cause": [effect.result]}))
+    opened = source.payloads(replace(record, sealed=record.sealed | {"cause": [effect.result]}))
     who = record.agent, record.task, record.domain, terms.lender or None
     what = terms.tool, opened["args"], terms.risk / SCALE
     return Doubt(id, *who, *what, effect.ended_ns, opened["cause"])

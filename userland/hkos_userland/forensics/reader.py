@@ -4,17 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from msgspec import Struct, json
+from msgspec import Struct
 
 from hkos.abi.errors import Invalid, KernelError
-from hkos.abi.records import Record
 from hkos.home import Home
 from hkos_tcb.chain import Checkpoint as Checkpoint
 from hkos_tcb.chain import Corrupt
 from hkos_tcb.store import Store
 from hkos_tcb.vault import Vault
+from hkos_userland.forensics.selection import ALL, Numbered, Selection
+from hkos_userland.forensics.source import Source
+from hkos_userland.forensics.state import State
 
 
 class Verified(Struct, frozen=True):
@@ -26,26 +27,27 @@ class Verified(Struct, frozen=True):
     payloads: int | None
 
 
-class Reader:
+class Reader(Source):
     def __init__(self, home: Home, witness: Path | None = None, key: Path | None = None) -> None:
         self._home, self._witness, self._key = home, witness, key
 
     def checkpoint(self) -> Checkpoint:
         return Store(self._home, self._witness, self._key).checkpoint()
 
-    def records(self) -> Iterator[tuple[int, Record]]:
+    def records(self, selection: Selection = ALL) -> Iterator[Numbered]:
         store = Store(self._home, self._witness, self._key)
-        return enumerate(store.records(), 1)
+        return selection.among(enumerate(store.records(), 1))
 
-    def payloads(self, record: Record) -> dict[str, Any]:
-        """The record's payloads, opened. Only a prompt has several parts."""
+    def state(self, at: int | None = None) -> State:
+        return State(self.records(Selection(last=at)))
+
+    def plain(self, reference: str) -> bytes:
         try:
-            opened = {name: list(map(self._open, parts)) for name, parts in record.sealed.items()}
+            return self._vault.unseal(reference)
         except Corrupt:
             # A live kernel may have made the key, or begun the file, since they were listed.
             del self._vault
-            opened = {name: list(map(self._open, parts)) for name, parts in record.sealed.items()}
-        return {name: parts if name == "prompt" else parts[0] for name, parts in opened.items()}
+            return self._vault.unseal(reference)
 
     def verify(self, *, payloads: bool = False) -> Verified:
         """Raises Corrupt, naming the first record that is wrong."""
@@ -71,14 +73,6 @@ class Reader:
     @cached_property
     def _vault(self) -> Vault:
         return Vault(self._home)
-
-    def _open(self, reference: str) -> Any:
-        plain = self._vault.unseal(reference)
-        try:
-            return json.decode(plain)
-        except (ValueError, RecursionError):
-            # A call that was refused for being malformed is kept as it came.
-            return plain.decode(errors="replace")
 
 
 def has_log(home: Home) -> bool:

@@ -7,11 +7,12 @@ from hkos.abi import records as ev
 from hkos.abi.policy import Limits, Unit
 from hkos_tcb.admission import Admission
 from hkos_tcb.capabilities import Capabilities
+from hkos_tcb.ledger import Ledger
 
 
 class State:
     def __init__(self, records: Iterable[tuple[int, ev.Record]]) -> None:
-        self.capabilities, self.admission = Capabilities(), Admission()
+        self.capabilities, self.admission, self.ledger = Capabilities(), Admission(), Ledger()
         self.began: dict[str, ev.Record] = {}
         """The first record of each live task and each key."""
         self.spent: dict[str, Counter[str]] = defaultdict(Counter)
@@ -23,6 +24,7 @@ class State:
         self._count(record)
         self.capabilities.apply(record)
         self.admission.apply(record)
+        self.ledger.apply(record)
 
     def levels(self, unit: Unit, wanted: Callable[[str], bool]) -> Limits:
         """Every level of the policy's agents and of the live tasks, in the domains wanted."""

@@ -15,10 +15,12 @@ from hkos.abi import records as ev
 from hkos.abi.errors import Denied, Invalid
 from hkos.abi.policy import Limits, Unit
 from hkos.abi.tasks import Task
+from hkos_tcb.chain import Checkpoint
 from hkos_tcb.holds import Hold
 from hkos_userland.forensics import explanation, pending
 from hkos_userland.forensics.balances import Balance, balances
-from hkos_userland.forensics.reader import Checkpoint, Reader
+from hkos_userland.forensics.selection import ALL, Numbered, Selection
+from hkos_userland.forensics.source import Source
 from hkos_userland.forensics.state import State
 from hkos_userland.forensics.viewer import Viewer
 
@@ -30,18 +32,32 @@ NOT_YOURS = "the tool is not your domain's, so any table, rules and price that i
 
 
 class View:
-    def __init__(self, reader: Reader, viewer: Viewer) -> None:
-        self._reader, self.viewer, self._now_ns = reader, viewer, time.time_ns()
+    def __init__(self, source: Source, viewer: Viewer) -> None:
+        self._source, self.viewer, self._now_ns = source, viewer, time.time_ns()
+        self.whole = source.whole
 
-    def records(self) -> Iterator[tuple[int, ev.Record]]:
-        return self.viewer.sift(self._reader.records())
+    def records(self, selection: Selection = ALL) -> Iterator[Numbered]:
+        if self.viewer.operator:
+            return self._source.records(selection)
+        # Chosen by what is shown, or a filter would tell a lender who called its tool.
+        return selection.among(self.viewer.sift(self._source.records()))
+
+    def unfiltered(self, deed: str) -> Source:
+        """For operators. Anyone else is told that they may not do `deed`."""
+        if not self.viewer.operator:
+            raise Denied(f"only an operator may {deed}")
+        return self._source
+
+    def plain(self, reference: str) -> bytes:
+        """Of a record that came from this view. Raises `Gone`."""
+        return self._source.plain(reference)
 
     def payloads(self, record: ev.Record) -> dict[str, Any]:
         """Of a record that came from this view."""
-        return self._reader.payloads(record)
+        return self._source.payloads(record)
 
     def checkpoint(self) -> Checkpoint:
-        return self._reader.checkpoint()
+        return self._source.checkpoint()
 
     def observed(self) -> list[str]:
         return self.viewer.observed(self._state.capabilities.policy)
@@ -73,7 +89,7 @@ class View:
         waiting = (hold for hold in self._holds().values() if hold.approved is None)
         for hold in [self._hold(id)] if id else waiting:
             found = pending.approval(
-                hold, self._state, self._reader, self._now_ns, self._sees_level
+                hold, self._state, self._source, self._now_ns, self._sees_level
             )
             if not self.viewer.sees(found.domain):
                 origins = [replace(each, name="", excerpt="") for each in found.origins]
@@ -92,13 +108,13 @@ class View:
     def doubts(self) -> Iterator[pending.Doubt]:
         for id, effect in self._state.admission.doubts.items():
             if self._concerns(effect.record, effect.terms):
-                found = pending.doubt(id, effect, self._reader)
+                found = pending.doubt(id, effect, self._source)
                 yield found if self.viewer.sees(found.domain) else _anonymous(found)
 
     def explanation(self, name: str) -> explanation.Explanation | None:
         """Of the verdict that has this number or call id, as things stood just before it."""
         state = State(())
-        for seq, record in self._reader.records():
+        for seq, record in self._source.records():
             named = name in (str(seq), record.call) and self.viewer.sees(record.domain)
             if named and (tool := explanation.tool_judged(record)):
                 found = explanation.of_record(state, record, tool, self.payloads(record))
@@ -114,7 +130,7 @@ class View:
     @cached_property
     def _state(self) -> State:
         """All teams', since `apply` needs every record."""
-        return State(self._reader.records())
+        return self._source.state()
 
     def _sees_level(self, level: str) -> bool:
         return self.viewer.operator or level != HOST

@@ -1,58 +1,21 @@
-"""Every question that can be asked of the log.
-
-To add one, derive it from `Query` here: that is all that the client and the reader process need.
-Its fields come from another user and are untrusted. Its rows must survive a trip through JSON.
-"""
+"""What it takes to run a kernel: its tasks, keys and budgets, and what waits for a person."""
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Generic, Literal, TypeVar
+from typing import Literal
 
 from msgspec import Struct, ValidationError, convert
 
 from hkos.abi import records as ev
-from hkos.abi.errors import Denied, Invalid
+from hkos.abi.errors import Invalid
 from hkos.abi.policy import SCALE, Limits, Unit
 from hkos.abi.syscalls import PRIORITIES
 from hkos.abi.tasks import Task
+from hkos.reader.queries import Query
 from hkos_userland.forensics import pending, suspensions
 from hkos_userland.forensics.balances import Balance
 from hkos_userland.forensics.explanation import Explanation
-from hkos_userland.forensics.reader import Checkpoint
-from hkos_userland.forensics.timeline import describe
 from hkos_userland.forensics.view import View
-
-Row = TypeVar("Row")
-
-
-class Query(Struct, Generic[Row], frozen=True):
-    def rows(self, view: View) -> Iterator[Row]:
-        raise NotImplementedError
-
-
-class Entry(Struct, frozen=True):
-    seq: int
-    record: ev.Record
-    detail: str
-    payloads: dict[str, Any]
-
-
-class Log(Query[Entry], frozen=True):
-    task: str | None = None
-    agent: str | None = None
-    described: bool = False
-    opened: bool = False
-
-    def rows(self, view: View) -> Iterator[Entry]:
-        for seq, record in view.records():
-            if self.task in (None, record.task) and self.agent in (None, record.agent):
-                detail = describe(record, view.payloads) if self.described else ""
-                yield Entry(seq, record, detail, view.payloads(record) if self.opened else {})
-
-
-class LastCheckpoint(Query[Checkpoint], frozen=True):
-    def rows(self, view: View) -> Iterator[Checkpoint]:
-        yield view.checkpoint()
 
 
 class Launched(Struct, frozen=True):
@@ -135,7 +98,7 @@ class Grantable(Query[Limits], frozen=True):
     unit: Unit
 
     def rows(self, view: View) -> Iterator[Limits]:
-        _for_operators(view, "add to a budget")
+        view.unfiltered("add to a budget")
         yield view.levels(self.unit)
 
 
@@ -153,7 +116,7 @@ class Approvable(Query[tuple[pending.Approval, dict[str, int]]], frozen=True):
     def rows(self, view: View) -> Iterator[tuple[pending.Approval, dict[str, int]]]:
         found, short = view.before_ruling(self.id)
         if short and self.granting:
-            _for_operators(view, "add to a budget")
+            view.unfiltered("add to a budget")
         yield found, short
 
 
@@ -171,13 +134,8 @@ class Explain(Query[Explanation | None], frozen=True):
 
 class Suspensions(Query[suspensions.Suspension], frozen=True):
     def rows(self, view: View) -> Iterator[suspensions.Suspension]:
-        _for_operators(view, "review changed tools")
+        view.unfiltered("review changed tools")
         return suspensions.waiting(view.records(), view.payloads)
-
-
-def _for_operators(view: View, deed: str) -> None:
-    if not view.viewer.operator:
-        raise Denied(f"only an operator may {deed}")
 
 
 def _launched(view: View, start: ev.Record) -> Launched:

@@ -1,0 +1,61 @@
+"""What a question is asked of: a state folder, or a bundle that was exported from one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import Any
+
+from msgspec import json
+
+from hkos.abi.records import Record
+from hkos_tcb.chain import Checkpoint
+from hkos_userland.forensics.selection import ALL, Numbered, Selection
+from hkos_userland.forensics.state import State
+
+
+class Missing(StrEnum):
+    """Stands for a payload that is gone. Test with `isinstance`: an agent may say the same."""
+
+    ERASED = "(erased)"
+    ABSENT = "(not in this bundle)"
+
+
+class Gone(Exception):
+    def __init__(self, marker: Missing) -> None:
+        self.marker = marker
+
+
+class Source(ABC):
+    whole = True
+    """Whether it has the records of all tasks."""
+
+    @abstractmethod
+    def records(self, selection: Selection = ALL) -> Iterator[Numbered]:
+        """In order, each with its number."""
+
+    @abstractmethod
+    def plain(self, reference: str) -> bytes:
+        """A payload's exact bytes. Raises `Gone` if it was erased or left out."""
+
+    @abstractmethod
+    def state(self, at: int | None = None) -> State:
+        """As it stood after record `at`, or after the last. It is the caller's to change."""
+
+    @abstractmethod
+    def checkpoint(self) -> Checkpoint: ...
+
+    def payloads(self, record: Record) -> dict[str, Any]:
+        """The record's payloads, opened. Only a prompt has several parts."""
+        opened = {name: list(map(self.payload, parts)) for name, parts in record.sealed.items()}
+        return {name: parts if name == "prompt" else parts[0] for name, parts in opened.items()}
+
+    def payload(self, reference: str) -> Any:
+        try:
+            plain = self.plain(reference)
+        except Gone as gone:
+            return gone.marker
+        try:
+            return json.decode(plain)
+        except (ValueError, RecursionError):
+            # A call that was refused for being malformed is kept as it came.
+            return plain.decode(errors="replace")
