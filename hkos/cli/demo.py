@@ -13,11 +13,11 @@ from pathlib import Path
 
 from hkos.abi import records as ev
 from hkos.abi.errors import Denied, Unavailable
-from hkos.cli.audit import reading
 from hkos.cli.output import inert, print_table
 from hkos.home import Home
 from hkos.supervisor import scratch
 from hkos_fastpath.inference.engine import models as engine
+from hkos_userland.forensics.reader import reading
 from hkos_userland.forensics.timeline import describe
 
 TICKETS = [

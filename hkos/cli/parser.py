@@ -6,15 +6,14 @@ from argparse import (
     ArgumentParser,
     ArgumentTypeError,
     Namespace,
-    _SubParsersAction,
 )
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from msgspec import json
 
-Commands = _SubParsersAction
+from hkos.cli.options import benchmarks, incidents, keeping, reading
+from hkos.cli.options.common import Commands, command
 
 
 class _Version(Action):
@@ -48,67 +47,6 @@ def _choices_of_a_review(review: ArgumentParser) -> None:
     )
 
 
-def _count(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= 1000):
-        raise ArgumentTypeError("give a whole number from 1 to 1000")
-    return int(text)
-
-
-def _benchmarks(command: Callable[..., ArgumentParser]) -> None:
-    def bench(
-        name: str, about: str, *, module: str = "", runs: int = 0, peers: str = ""
-    ) -> ArgumentParser:
-        made = command(name, "bench:run", about, json=True)
-        made.set_defaults(name=module or name)
-        made.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
-        if runs:
-            about = f"interleaved rounds, of which medians are shown; default: {runs}"
-            made.add_argument("--runs", type=_count, default=runs, metavar="N", help=about)
-        if peers:
-            made.add_argument("--peers", action="store_true", help=f"install and run {peers} too")
-        return made
-
-    def data(parser: ArgumentParser, files: str, *, required: bool = False) -> None:
-        about = f"holds {files}"
-        parser.add_argument("--data", type=Path, metavar="DIR", required=required, help=about)
-
-    about = "16 agents, through the kernel and without"
-    agents = bench("agents", about, runs=3, peers="llama-server")
-    data(agents, "tau*.jsonl.gz")
-    agents.add_argument(
-        "--only", action="append", metavar="WORKLOAD", help="run just this; may be repeated"
-    )
-    about = "one workload under no kernel, macro, micro and hybrid"
-    modes = bench("modes", about, module="modes.command")
-    modes.add_argument("--long", action="store_true", help="more tickets, and three rounds")
-    modes.add_argument("--runs", type=_count, metavar="N", help="interleaved rounds; default: 1")
-    data(modes, "tau*.jsonl.gz, to replay as the workload")
-    modes.add_argument(
-        "--out", type=Path, metavar="DIR", help="gets JSON and plots; default: a new folder"
-    )
-    modes.add_argument("--url", help="score your own model server, in place of the engine")
-    modes.add_argument("--model", metavar="NAME", help="the model to ask it for")
-    modes.add_argument("--api", choices=("chat", "responses", "messages"), help="default: chat")
-    modes.add_argument("--key-env", metavar="VARIABLE", help="the variable that holds its key")
-    bench("syscalls", "the cost of each syscall, in each mode")
-    bench("gateway", "what the HTTP door adds to a call", runs=3, peers="other gateways")
-    bench("sandbox", "tool calls and confined runs", runs=3, peers="other sandboxes")
-    about = "recorded arrivals, on 1 to 64 simulated servers"
-    data(
-        bench("traces", about, module="traces.command"), "arrivals*.jsonl.gz or webagent*.jsonl.gz"
-    )
-    failover = bench("failover", "kill one of two real model servers under load", runs=3)
-    failover.add_argument(
-        "--gguf", type=Path, metavar="FILE", help="the model; default: the small built-in one"
-    )
-    for name, about, files in (
-        ("translation", "recorded episodes, in every API", "tau*.jsonl.gz"),
-        ("injection", "recorded prompt injections, through the gateway", "agentdojo*.jsonl.gz"),
-        ("admission", "recorded writes, under budgets of each size", "tau*.jsonl.gz"),
-    ):
-        data(bench(name, about), files, required=True)
-
-
 def build() -> ArgumentParser:
     parser = ArgumentParser(
         prog="hkos",
@@ -117,26 +55,9 @@ def build() -> ArgumentParser:
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     top = parser.add_subparsers(metavar="COMMAND", required=True)
 
-    def group(name: str, help: str) -> "Commands[ArgumentParser]":
+    def group(name: str, help: str) -> Commands:
         inner = top.add_parser(name, help=help, description=help)
         return inner.add_subparsers(metavar="COMMAND", required=True)
-
-    def command(
-        within: "Commands[ArgumentParser]",
-        name: str,
-        run: str,
-        help: str,
-        *,
-        json: bool = False,
-        config: bool = False,
-    ) -> ArgumentParser:
-        made = within.add_parser(name, help=help, description=help)
-        made.set_defaults(run=run)
-        if json:
-            made.add_argument("--json", action="store_true", help="print JSON")
-        if config:
-            made.add_argument("--config", type=Path, metavar="FILE", help="default: ./hkos.toml")
-        return made
 
     command(top, "init", "configuration:init", "write a commented hkos.toml", config=True)
     command(
@@ -262,28 +183,8 @@ def build() -> ArgumentParser:
     )
     packs.add_argument("name", nargs="?")
 
-    audit = group("audit", "read and verify the log, with the kernel up or down")
-    log = command(audit, "log", "audit:log", "print the log", json=True)
-    log.add_argument("--task", help="only this task's records")
-    log.add_argument("--agent", help="only this agent's records")
-    log.add_argument("--payloads", action="store_true", help="with --json, open the payloads too")
-    command(
-        audit,
-        "checkpoint",
-        "audit:checkpoint",
-        "print a signed checkpoint, to keep elsewhere",
-        json=True,
-    )
-    verify = command(
-        audit, "verify", "audit:verify", "check the chain against a checkpoint", json=True
-    )
-    verify.add_argument(
-        "--checkpoint", type=Path, metavar="FILE", help="default: the local witness"
-    )
-    verify.add_argument(
-        "--public-key", type=Path, metavar="FILE", help="default: the local witness's"
-    )
-    verify.add_argument("--payloads", action="store_true", help="open every payload too")
-
-    _benchmarks(partial(command, group("bench", "measure HKOS on this host")))
+    audit = group("audit", "read, question and look after the log")
+    for part in (reading, incidents, keeping):
+        part.declare(partial(command, audit))
+    benchmarks.declare(partial(command, group("bench", "measure HKOS on this host")))
     return parser
