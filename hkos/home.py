@@ -14,6 +14,8 @@ class Home:
         self.payloads = root / "payloads"
         self.keys = root / "keys"
         self.witness = root / "witness"
+        self.snapshots = root / "snapshots"
+        self.index = root / "index"
         self.run = root / "run"
         self.links = self.run / "links"
         self.doors = lobby or self.run / "doors"

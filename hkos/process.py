@@ -41,6 +41,7 @@ def main() -> None:
 
 async def run(boot: Boot, layers: list[ModuleType]) -> None:
     router = Router(MODES[boot.mode], boot.process)
+    gc.disable()  # A large state is built faster when nothing scans it as it grows.
     async with AsyncExitStack() as stack:
         running = [await stack.enter_async_context(layer.start(boot, router)) for layer in layers]
         router.open()
@@ -49,6 +50,7 @@ async def run(boot: Boot, layers: list[ModuleType]) -> None:
         # Calls make almost no cycles, so the collector need not look at them so often.
         gc.freeze()
         gc.set_threshold(5000)
+        gc.enable()
         os.write(boot.ready_fd, b".")
         cut = asyncio.Event()
         asyncio.get_running_loop().add_reader(0, cut.set)

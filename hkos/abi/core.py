@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from msgspec import Struct
 
 from hkos.abi.policy import Policy, Right, Unit
-from hkos.abi.records import Outcome, Record, Review, Sealed
+from hkos.abi.records import Erased, Outcome, Reconciled, Record, Retired, Review, Sealed
 from hkos.abi.tasks import Labels, Task
 
 R_co = TypeVar("R_co", covariant=True)
@@ -119,6 +119,10 @@ class Reload(ToCapabilities[None], Order, frozen=True):
 
     policy: Policy
     config: bytes
+
+
+class Declare(ToCapabilities[None], Order, frozen=True):
+    event: Erased | Retired | Reconciled
 
 
 class Push(Call[bool], frozen=True):
@@ -325,3 +329,7 @@ class Unseal(ToAudit[bytes], frozen=True):
 
 class Sign(ToAudit[None], Order, frozen=True):
     """Send the witness a checkpoint of all that is in the log."""
+
+
+class Rotate(ToAudit[str], Order, frozen=True):
+    """Sign with a new key from now on. Answers with its public half."""

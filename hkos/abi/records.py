@@ -48,6 +48,34 @@ class Attached(Event, frozen=True):
     """A fast path took the capability table. If one died before it, hot records may be missing."""
 
 
+class Rotated(Event, frozen=True):
+    """Checkpoints are signed by a new key, for which the one before it vouches."""
+
+    key: str
+    endorsement: str
+
+
+class Erased(Event, frozen=True):
+    """The keys in these slots are destroyed, and with them all that they sealed."""
+
+    slots: list[int]
+    tasks: list[str] = []
+
+
+class Retired(Event, frozen=True):
+    """The first `length` records may leave the state folder: a snapshot stands for them."""
+
+    length: int
+
+
+class Recovered(Event, frozen=True):
+    """This log came from a backup, so it may lack effects that ran. New ones are held."""
+
+
+class Reconciled(Event, frozen=True):
+    """An operator has dealt with what the backup lacked."""
+
+
 class KeyCreated(Event, frozen=True):
     key: str
     agent: str
@@ -264,8 +292,8 @@ LedgerEvent = Wrote | Checkpointed | Restored
 AdmissionEvent = (
     Reserved | Dispatched | Settled | Repeated | Delivered | Leased | Pinned | Suspended
 )
-OperatorEvent = Held | Ruled | Resolved | Granted | Paused | Resumed | Reviewed
-KernelEvent = Booted | Reloaded | Stopped | Attached
+OperatorEvent = Held | Ruled | Resolved | Granted | Paused | Resumed | Reviewed | Reconciled
+KernelEvent = Booted | Reloaded | Stopped | Attached | Rotated | Erased | Retired | Recovered
 AnyEvent = KernelEvent | TaskEvent | LedgerEvent | AdmissionEvent | OperatorEvent | HotEvent
 
 
@@ -295,3 +323,7 @@ def record(
     if task is None:
         return Record(at_ns, event, call, sealed=sealed, uid=uid)
     return Record(at_ns, event, call, task.id, task.agent, task.domain, task.labels, sealed, uid)
+
+
+def slot_of(reference: str) -> int:
+    return int(reference.partition(":")[0])

@@ -115,7 +115,7 @@ def _claim(home: Home) -> int:
         raise ConfigError(f"HKOS_HOME is {home.root}, and would be made private; name a new folder")
     os.umask(0o077)
     descriptors.raise_limit()
-    for folder in (home.audit, home.payloads, home.keys, home.witness, home.links):
+    for folder in (home.audit, home.payloads, home.keys, home.witness, home.snapshots, home.links):
         folder.mkdir(parents=True, exist_ok=True)
     home.root.chmod(0o700)
     if status.lock(home, "supervisor", wait_s=0.1) is None:

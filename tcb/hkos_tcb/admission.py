@@ -6,7 +6,7 @@ risk is held from the first step, and is given back only if it was not applied.
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from hkos.abi import records as ev
@@ -27,7 +27,7 @@ NEXT = {
 JOIN_NS = 3600 * 10**9
 """How long a result that never reached its caller waits for a call with no key to join it."""
 
-BANS = {"deny_if", "confidential"}
+BANS = {"deny_if", "confidential", "restored"}
 
 SPARE_SHARE = 16
 """A lease takes at most this part of what is left beyond its need, since a crash forfeits it."""
@@ -46,17 +46,28 @@ class Effect(Struct):
     """The one in doubt that this runs again, and that stays so unless this commits."""
 
 
-class Admission:
-    def __init__(self) -> None:
-        self.policy = Policy()
-        self.risk, self.tokens = Budgets("risk"), Budgets("tokens")
-        self.open: dict[str, Effect] = {}
-        self.by_key: dict[str, Effect] = {}
-        self.doubts: dict[str, Effect] = {}
-        self.holds = Holds()
-        self.leases: dict[str, tuple[ev.Record, ev.Leased]] = {}
-        self.pinned: dict[str, str] = {}
-        self.suspended: dict[str, str] = {}
+class Admission(Struct):
+    policy: Policy = field(default_factory=Policy)
+    risk: Budgets = field(default_factory=lambda: Budgets("risk"))
+    tokens: Budgets = field(default_factory=lambda: Budgets("tokens"))
+    open: dict[str, Effect] = {}
+    doubts: dict[str, Effect] = {}
+    by_key: dict[str, Effect] = {}
+    done: dict[str, tuple[str, str, str]] = {}
+    """A key that is used for good keeps only its effect's id, fingerprint and result."""
+    holds: Holds = field(default_factory=Holds)
+    leases: dict[str, tuple[ev.Record, ev.Leased]] = {}
+    pinned: dict[str, str] = {}
+    suspended: dict[str, str] = {}
+    restored: bool = False
+
+    def __post_init__(self) -> None:
+        live = self.open | self.doubts  # A snapshot holds twice what must be one object.
+        self.by_key = {key: live.get(each.record.call, each) for key, each in self.by_key.items()}
+
+    def result(self, key: str) -> str:
+        first = self.by_key.get(key)
+        return first.result if first else self.done.get(key, [""])[-1]
 
     def decide_reserve(
         self, call: Reserve, asked: ev.Reserved, task: Task, args: dict[str, Any], *, now_ns: int
@@ -70,13 +81,13 @@ class Admission:
                     f"{call.tool} is another domain's, and is not shared with you"
                 )
             asked = replace(asked, lender=owner)
+        if done := self.done.get(asked.key or ""):
+            return _repeat(*done[:2], "committed", asked)
         first = self.by_key.get(asked.key or "") or self.open.get(call.call)
-        doubted = first and (first.state, first.terms.fingerprint) == (
-            "in_doubt",
-            asked.fingerprint,
-        )
+        same = first and first.terms.fingerprint == asked.fingerprint
+        doubted = first and same and first.state == "in_doubt"
         if first and not _lapsed(first, now_ns) and not (doubted and rule.idempotent):
-            return _repeat(first, asked)
+            return _repeat(first.record.call, first.terms.fingerprint, first.state, asked)
         if self.risk.closed(asked.limits):
             return gone(task.id)
 
@@ -96,6 +107,7 @@ class Admission:
         if doubted:
             return asked  # It is charged and approved already.
         concerns += ["provenance"] * case.untraced + ["appeal"] * case.appealed
+        concerns += ["restored"] * (self.restored and not case.free)
 
         room = self.risk.tightest(asked.limits, now_ns)
         if room and risk > room[0] and not case.appealed:
@@ -109,7 +121,7 @@ class Admission:
         stands = hold and (hold.approved is False or (hold.approved is None and concerns))
         if hold and stands and (not case.appealed or "appeal" in hold.terms.concerns):
             return hold.refusal()
-        if not concerns or (observed and not case.appealed):
+        if not concerns or (observed and not {"appeal", "restored"} & {*concerns}):
             return replace(asked, risk=risk, concerns=concerns)
         expires_ns = now_ns + self.policy.hold_ns
         terms = asked.limits, asked.fingerprint, concerns, expires_ns, asked.lender
@@ -157,7 +169,7 @@ class Admission:
             case ev.Reserved() as terms:
                 first = self.by_key.get(terms.key or "")
                 again = not first or first.state == "in_doubt" or _lapsed(first, record.at_ns)
-                invariant(again, "at most once")
+                invariant(again and terms.key not in self.done, "at most once")
                 redone = self.doubts.pop(first.record.call if first else "", None)
                 self.risk.reserve(terms.limits, terms.risk, record.at_ns)
                 self.open[record.call] = Effect(record, terms, redone=redone)
@@ -181,6 +193,8 @@ class Admission:
                 self.suspended.pop(tool, None)
             case ev.Suspended(tool=tool, digest=digest):
                 self.suspended[tool] = digest
+            case ev.Recovered() | ev.Reconciled():
+                self.restored = isinstance(record.event, ev.Recovered)
             case ev.TaskStarted(task=task):
                 for budgets in (self.risk, self.tokens):
                     if f"task {task.id}" in task.limits[budgets.unit]:
@@ -214,8 +228,11 @@ class Admission:
 
     def _close(self, effect: Effect, record: ev.Record) -> None:
         effect.result, effect.ended_ns = record.sealed.get("result", [""])[0], record.at_ns
-        if effect.state == "not_applied" and self.by_key.get(effect.terms.key or "") is effect:
-            del self.by_key[effect.terms.key or ""]
+        if self.by_key.get(key := effect.terms.key or "") is effect and effect.state != "in_doubt":
+            if effect.state == "committed" and not effect.terms.joins:
+                self.done[key] = effect.record.call, effect.terms.fingerprint, effect.result
+            if effect.state == "not_applied" or key in self.done:
+                del self.by_key[key]
 
     def _renew(self, record: ev.Record, lease: ev.Leased) -> None:
         _, old = self.leases.pop(record.task, (record, ev.Leased(lease.limits, 0, 0)))
@@ -232,14 +249,11 @@ def _lapsed(first: Effect, now_ns: int) -> bool:
     return first.terms.joins and first.state == "committed" and now_ns > first.ended_ns + JOIN_NS
 
 
-def _repeat(first: Effect, asked: ev.Reserved) -> ev.Repeated | Refusal:
-    id = first.record.call
-    if first.terms.fingerprint != asked.fingerprint:
+def _repeat(id: str, fingerprint: str, state: str, asked: ev.Reserved) -> ev.Repeated | Refusal:
+    if fingerprint != asked.fingerprint:
         return Invalid.because(f"this key was used for another call (effect {id}); use a new key")
-    if first.state == "committed":
+    if state == "committed":
         return ev.Repeated(id)
-    if first.state == "in_doubt":
-        return InDoubt.because(
-            f"effect {id} is in doubt and is not run again; see hkos effects", id
-        )
+    if state == "in_doubt":
+        return InDoubt.because(f"effect {id} is in doubt and is not rerun; see hkos effects", id)
     return Unavailable.because(f"effect {id} is still running; call again with the same key", id)

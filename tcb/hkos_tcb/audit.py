@@ -2,10 +2,11 @@
 
 A record takes its place in the chain at once, and reaches the disk with whatever else has gathered
 by then, so concurrent calls share their syncs. Keys go first, then payloads, then the log, so no
-record on disk names something that is not.
+record on disk names something that is not. An erased key is wiped last, so none goes unrecorded.
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,13 +15,13 @@ from msgspec import json
 from msgspec.structs import replace
 
 from hkos.abi import core
+from hkos.abi import records as ev
 from hkos.abi.errors import Invalid, Unavailable
-from hkos.abi.records import HotEvent, Record, Sealed
 from hkos.home import Home
 from hkos_tcb import chain, disk
 from hkos_tcb.invariant import Halt
 from hkos_tcb.store import Store
-from hkos_tcb.vault import Vault
+from hkos_tcb.vault import SLOT_BYTES, Erased, Vault
 
 LINGER_S = 0.005
 """How long a record that nobody waits for may stay in memory."""
@@ -31,13 +32,13 @@ FEW = 8
 class Audit:
     def __init__(self, home: Home, store: Store, *, may_block: bool = False) -> None:
         """`store` has been read to its end. It `may_block` where no hot call is served."""
-        self._may_block = may_block
-        self._key = Ed25519PrivateKey.from_private_bytes((home.keys / "signing.key").read_bytes())
-        self._witness, self._chain, self._log = store.witness, store.chain, store.segments()
+        self._may_block, self._key = may_block, store.signer()
+        self._store, self._chain, self._log = store, store.chain, store.segments()
         self._log.trim(store.chain.torn_bytes)
         self._vault = Vault(home)
         self._vault.keys.trim(0)
         self._lines: list[bytes] = []
+        self._doomed: list[int] = []
         self._waiting: list[asyncio.Future[None]] = []
         self._durable = self._chain.length, self._chain.head
         self._loop = asyncio.get_running_loop()
@@ -50,24 +51,33 @@ class Audit:
 
     async def append(self, call: core.Append) -> None:
         self._place(call.record)
+        if isinstance(event := call.record.event, ev.Erased):
+            self.destroy(event.slots)
+        elif isinstance(event, ev.Retired):
+            self._vault.forget_payloads()
         if call.durable:
             await self._flushed()
+
+    def destroy(self, slots: list[int]) -> None:
+        self._doomed += self._vault.destroy(slots)
 
     async def notes(self, call: core.Notes) -> None:
         for note in call.notes:
             slot = self._vault.slot_for(note.record.task) if note.slot is None else note.slot
-            if not (isinstance(note.record.event, HotEvent) and 0 <= slot < self._vault.slots):
+            if not (isinstance(note.record.event, ev.HotEvent) and 0 <= slot < self._vault.slots):
                 raise Invalid("the fast path may record hot calls only, under a key that exists")
             self._place(replace(note.record, sealed=self._vault.seal(slot, note.payloads)))
         await self._flushed()
 
-    async def seal(self, call: core.Seal) -> tuple[int, Sealed]:
+    async def seal(self, call: core.Seal) -> tuple[int, ev.Sealed]:
         slot = self._vault.slot_for(call.task) if call.slot is None else call.slot
         return slot, self._vault.seal(slot, call.payloads)
 
     async def unseal(self, call: core.Unseal) -> bytes:
         try:
             return self._vault.unseal(call.reference)
+        except Erased:
+            raise Invalid("the call is done, but an operator has erased what it gave") from None
         except chain.Corrupt as error:
             raise Unavailable(f"{error}; see hkos audit verify --payloads") from None
 
@@ -75,9 +85,22 @@ class Audit:
         await self._flushed()
         async with self._signing:
             text = json.encode(chain.sign(self._key, *self._durable)) + b"\n"
-            await self._on_disk(disk.replace, self._witness, text)
+            await self._on_disk(disk.replace, self._store.witness, text)
 
-    def _place(self, record: Record) -> None:
+    async def rotate(self, call: core.Rotate) -> str:
+        """The new key is published before it signs, so a crash at any step leaves a sound log."""
+        async with self._signing:
+            key, listed = Ed25519PrivateKey.generate(), self._store.public_key
+            public = key.public_key().public_bytes_raw()
+            event = ev.Rotated(public.hex(), chain.sign(self._key, 0, public, "key").signature)
+            await self.append(core.Append(ev.Record(time.time_ns(), event, uid=call.uid), True))
+            await self._on_disk(disk.replace, listed, f"{listed.read_text()}{event.key}\n".encode())
+            await self._on_disk(disk.replace, self._store.signing_key, key.private_bytes_raw())
+            self._key = key
+        await self.sign()
+        return event.key
+
+    def _place(self, record: ev.Record) -> None:
         if not self._lines:
             self._loop.call_later(LINGER_S, self._due.set)
         self._lines.append(self._chain.extend(json.encode(record)))
@@ -95,7 +118,10 @@ class Audit:
                 reached = self._chain.length, self._chain.head
                 parts = [*self._vault.take(), (self._log, b"".join(lines))]
                 # Handing a few records to a thread and back takes longer than their sync.
+                doomed, self._doomed = self._doomed, []
                 await self._on_disk(_write, parts, here=self._may_block and len(lines) <= FEW)
+                for offset in doomed:
+                    await self._on_disk(self._vault.keys.wipe, offset, SLOT_BYTES)
                 self._durable = reached
                 self._unsigned.set()
             for waiter in waiting:

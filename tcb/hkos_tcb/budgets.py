@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from collections import defaultdict
 
+from msgspec import Struct
+
 from hkos.abi.policy import Limit, Limits, Unit, show
 from hkos_tcb.invariant import invariant
 
@@ -10,38 +12,41 @@ TICK_NS = 10**9
 LONGEST_WINDOW_NS = 86_400 * 10**9
 
 
-class Account:
-    def __init__(self) -> None:
-        self.reserved = self.spent = 0
-        self._ticks: list[tuple[int, int]] = []
-        """For each recent second with spending: when it ended, and `spent` before it."""
+class Account(Struct):
+    reserved: int = 0
+    spent: int = 0
+    ticks: list[tuple[int, int]] = []
+    """For each recent second with spending: when it ended, and `spent` before it."""
 
     def used(self, limit: Limit, now_ns: int) -> int:
         """A reservation counts in every window. Only what is spent ages out."""
         if limit.window_ns is None:
             return self.reserved + self.spent
-        first = bisect_left(self._ticks, (now_ns - limit.window_ns,))
-        aged = self._ticks[first][1] if first < len(self._ticks) else self.spent
+        first = bisect_left(self.ticks, (now_ns - limit.window_ns,))
+        aged = self.ticks[first][1] if first < len(self.ticks) else self.spent
         return self.reserved + self.spent - aged
 
     def spend(self, amount: int, at_ns: int) -> None:
-        if not self._ticks or self._ticks[-1][0] < at_ns:
-            del self._ticks[: bisect_left(self._ticks, (at_ns - LONGEST_WINDOW_NS,))]
-            self._ticks.append((at_ns + TICK_NS, self.spent))
+        if not self.ticks or self.ticks[-1][0] < at_ns:
+            del self.ticks[: bisect_left(self.ticks, (at_ns - LONGEST_WINDOW_NS,))]
+            self.ticks.append((at_ns + TICK_NS, self.spent))
         self.spent += amount
 
     def refund(self, amount: int, spent_at_ns: int) -> None:
         """As if it had never been spent, so that no window gains by it."""
         self.spent -= amount
-        self._ticks = [(end, n - amount * (end - TICK_NS > spent_at_ns)) for end, n in self._ticks]
+        self.ticks = [(end, n - amount * (end - TICK_NS > spent_at_ns)) for end, n in self.ticks]
 
 
-class Budgets:
-    def __init__(self, unit: Unit) -> None:
-        self.unit = unit
-        self.accounts: dict[str, Account] = defaultdict(Account)
-        self.grants: dict[str, Account] = defaultdict(Account)
-        """What operators have added to each limit. It ages out of a window as spending does."""
+class Budgets(Struct):
+    unit: Unit
+    accounts: dict[str, Account] = {}
+    grants: dict[str, Account] = {}
+    """What operators have added to each limit. It ages out of a window as spending does."""
+
+    def __post_init__(self) -> None:
+        self.accounts = defaultdict(Account, self.accounts)
+        self.grants = defaultdict(Account, self.grants)
 
     def left(self, level: str, limit: Limit, now_ns: int) -> int:
         granted = self.grants[level].used(limit, now_ns) if level in self.grants else 0

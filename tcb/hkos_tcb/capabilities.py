@@ -7,6 +7,7 @@ for some of its parent's, each naming the one that it came from. Revoking walks 
 import hashlib
 from collections.abc import Iterator
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from hkos.abi import records as ev
@@ -24,17 +25,18 @@ def digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
-class Capabilities:
-    def __init__(self) -> None:
-        self.policy = Policy()
-        self.keys: dict[str, ev.KeyCreated] = {}
-        self.tasks: dict[str, Task] = {}
-        self.rights: dict[str, Rights] = {}
-        self.unreviewed: dict[str, tuple[Task, int | None]] = {}
-        """Runs whose workspace is still to be applied or discarded, with who launched each."""
-        self._digests: dict[str, str] = {}
-        self._under: dict[str, dict[str, None]] = {}
-        """Live tasks in order of birth, under their agent, their key and each ancestor."""
+class Capabilities(Struct, dict=True):
+    policy: Policy = field(default_factory=Policy)
+    keys: dict[str, ev.KeyCreated] = {}
+    tasks: dict[str, Task] = {}
+    unreviewed: dict[str, tuple[Task, int | None]] = {}
+    """Runs whose workspace is still to be applied or discarded, with who launched each."""
+    under: dict[str, dict[str, None]] = {}
+    """Live tasks in order of birth, under their agent, their key and each ancestor."""
+
+    def __post_init__(self) -> None:
+        self.rights = {id: Rights(task.capabilities) for id, task in self.tasks.items()}
+        self._digests = {key.key: digest for digest, key in self.keys.items()}
 
     def identify(self, key: str) -> ev.KeyCreated | Refusal:
         known = self.keys.get(digest(key))
@@ -59,14 +61,14 @@ class Capabilities:
         return task if mine or uid in self.policy.operators else None
 
     def subtree(self, task: str) -> list[str]:
-        return [task, *self._under.get(task, ())]
+        return [task, *self.under.get(task, ())]
 
     def decide_start(
         self, call: Start, id: str, slot: int, *, now_ns: int
     ) -> ev.TaskStarted | Refusal:
         if isinstance(key := self.identify(call.key), Refusal):
             return key
-        if len(self._under.get(f"agent {key.agent}", ())) >= MAX_TASKS_PER_AGENT:
+        if len(self.under.get(f"agent {key.agent}", ())) >= MAX_TASKS_PER_AGENT:
             return Invalid.because(f"an agent may have {MAX_TASKS_PER_AGENT} tasks; close some")
         if id in self.tasks:
             return Invalid.because(f"task {id} has started already")
@@ -104,7 +106,7 @@ class Capabilities:
             known and (uid is None or uid in self.policy.operators or self.runs(uid, known.agent))
         ):
             return Invalid.because("no live key has that id; see hkos key list")
-        return ev.KeyRevoked(key, list(self._under.get(f"key {key}", ())))
+        return ev.KeyRevoked(key, list(self.under.get(f"key {key}", ())))
 
     def decide_taint(self, task: Task, labels: list[str]) -> ev.Tainted:
         # One program holds a whole tree of tasks, so what one has seen, all have.
@@ -129,7 +131,7 @@ class Capabilities:
                 if self._key_of(task).run == task.id:
                     self.unreviewed[task.id] = task, record.uid
                 for group in _groups(task):
-                    self._under.setdefault(group, {})[task.id] = None
+                    self.under.setdefault(group, {})[task.id] = None
             case ev.TaskEnded(tasks=tasks):
                 self._drop(tasks)
             case ev.Paused(tasks=tasks) | ev.Resumed(tasks=tasks):
@@ -180,10 +182,10 @@ class Capabilities:
             if self._key_of(task := self.tasks.pop(id)).run == id:
                 del self.keys[self._digests.pop(task.key)]
             for group in _groups(task):
-                self._under.get(group, {}).pop(id, None)
-                if not self._under.get(group):
-                    self._under.pop(group, None)
-            self._under.pop(id, None)
+                self.under.get(group, {}).pop(id, None)
+                if not self.under.get(group):
+                    self.under.pop(group, None)
+            self.under.pop(id, None)
             del self.rights[id]
 
 

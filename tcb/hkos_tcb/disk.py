@@ -30,35 +30,41 @@ class Segments:
 
     def __init__(self, folder: Path, suffix: str) -> None:
         self._folder, self._suffix = folder, suffix
-        self._starts = sorted(int(p.stem) for p in folder.glob(f"{'[0-9]' * 16}{suffix}"))
-        self.size = sum(s + self._path(s).stat().st_size for s in self._starts[-1:])
+        self.starts = sorted(int(p.stem) for p in folder.glob(f"{'[0-9]' * 16}{suffix}"))
+        self.size = sum(s + self.path(s).stat().st_size for s in self.starts[-1:])
         self._descriptor: int | None = None
 
-    def lines(self) -> Iterator[bytes]:
-        for start in self._starts:
-            with self._path(start).open("rb") as file:
+    def lines(self, offset: int = 0) -> Iterator[bytes]:
+        for start in self.starts[self._holding(offset) :]:
+            with self.path(start).open("rb") as file:
+                file.seek(max(0, offset - start))
                 yield from file
 
     def read(self, offset: int, size: int) -> bytes:
-        start = self._starts[bisect_right(self._starts, offset) - 1] if self._starts else 0
-        with self._path(start).open("rb", buffering=0) as file:
+        start = self.starts[self._holding(offset)] if self.starts else 0
+        with self.path(start).open("rb", buffering=0) as file:
             return os.pread(file.fileno(), size, offset - start)
+
+    def wipe(self, offset: int, size: int) -> None:
+        with self.path(start := self.starts[self._holding(offset)]).open("r+b") as file:
+            os.pwrite(file.fileno(), bytes(size), offset - start)
+            os.fsync(file.fileno())
 
     def trim(self, torn_bytes: int) -> None:
         """Cut off what a crash left half written, and make sure that the rest is on disk."""
         self.size -= torn_bytes
-        for start in self._starts[-1:]:
-            os.truncate(self._path(start), self.size - start)
-            sync(self._path(start))
+        for start in self.starts[-1:]:
+            os.truncate(self.path(start), self.size - start)
+            sync(self.path(start))
 
     def append(self, data: bytes) -> None:
         """Returns once `data` is on disk. It never straddles two files."""
-        if not self._starts or self.size - self._starts[-1] >= SEGMENT_BYTES:
+        if not self.starts or self.size - self.starts[-1] >= SEGMENT_BYTES:
             self.close()
-            self._starts.append(self.size)
+            self.starts.append(self.size)
         if self._descriptor is None:
             flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_DSYNC
-            self._descriptor = os.open(self._path(self._starts[-1]), flags, 0o600)
+            self._descriptor = os.open(self.path(self.starts[-1]), flags, 0o600)
             sync(self._folder)
         self.size += len(data)
         while data:
@@ -69,5 +75,8 @@ class Segments:
             os.close(self._descriptor)
         self._descriptor = None
 
-    def _path(self, start: int) -> Path:
+    def path(self, start: int) -> Path:
         return self._folder / f"{start:016}{self._suffix}"
+
+    def _holding(self, offset: int) -> int:
+        return max(0, bisect_right(self.starts, offset) - 1)

@@ -17,7 +17,7 @@ def found(home: Home) -> None:
     if store.witness.exists() or store.segments().size:
         return
     Vault(home).keys.append(os.urandom(SLOT_BYTES))  # the host's slot
-    disk.replace(home.keys / "signing.key", key.private_bytes_raw())
+    disk.replace(store.signing_key, key.private_bytes_raw())
     disk.replace(home.keys / "digest.key", os.urandom(32))
     disk.replace(store.public_key, key.public_key().public_bytes_raw().hex().encode() + b"\n")
     disk.sync(home.root)

@@ -18,6 +18,7 @@ WHY = {
     "deny_if": "its rule deny_if forbids it",
     "confidential": "the task has seen confidential content, and this tool is public",
     "appeal": "the agent appeals",
+    "restored": "the log was restored from a backup, so this may have run already",
 }
 
 
@@ -35,9 +36,8 @@ class Hold(Struct):
         return ApprovalPending.because(f"{tool} is held for approval: {why}; {again}", id)
 
 
-class Holds:
-    def __init__(self) -> None:
-        self.by_fingerprint: dict[str, Hold] = {}
+class Holds(Struct):
+    by_fingerprint: dict[str, Hold] = {}
 
     def live(self, now_ns: int) -> dict[str, Hold]:
         held = self.by_fingerprint.values()
@@ -63,3 +63,7 @@ class Holds:
                 self.live(record.at_ns)[record.call].approved = approved
             case ev.Reserved(approval=approval, fingerprint=fingerprint) if approval:
                 del self.by_fingerprint[fingerprint]
+            case ev.Erased(slots=slots):  # Nobody could be shown what they would approve.
+                for fingerprint, hold in list(self.by_fingerprint.items()):
+                    if ev.slot_of(hold.record.sealed["args"][0]) in slots:
+                        del self.by_fingerprint[fingerprint]

@@ -13,7 +13,7 @@ from hkos.abi.tasks import Labels, Rights, Task
 from hkos_tcb.invariant import invariant
 
 
-class Entry(Struct, frozen=True):
+class Entry(Struct, frozen=True, array_like=True, gc=False):
     reference: str | None = None
     version: int = 0
     labels: Labels = {}
@@ -24,20 +24,21 @@ class Checkpoint(Struct):
     state: Entry
     owner: str
     """The agent's own namespace. Shared keys have other readers, and are never put back."""
-    line: list["Checkpoint"]
-    """The checkpoints of its task, and of each task that carried on from one, oldest first."""
+    line: str
     before: dict[str, Entry] = {}
     """What each key held until that line first wrote it, between this checkpoint and the next."""
 
 
-class Ledger:
-    def __init__(self) -> None:
-        self.version = 0
-        self.entries: dict[str, Entry] = {}
-        self.checkpoints: dict[str, Checkpoint] = {}
-        self._lines: dict[str, list[Checkpoint]] = {}
-        self._written_by: dict[str, list[Checkpoint]] = {}
-        self._latest: dict[str, str] = {}
+class Ledger(Struct):
+    version: int = 0
+    entries: dict[str, Entry] = {}
+    checkpoints: dict[str, Checkpoint] = {}
+    lines: dict[str, list[str]] = {}
+    """The checkpoints of a task, and of each task that carried on from one, oldest first."""
+    latest: dict[str, str] = {}
+    """The checkpoint that each task last took or restored."""
+    written_by: dict[str, str] = {}
+    """The line that last wrote each key."""
 
     def get(self, key: str) -> Entry:
         entry = self.entries.get(key)
@@ -51,13 +52,13 @@ class Ledger:
         return ev.Wrote(key, self.version + 1)
 
     def decide_restore(self, task: Task, id: str | None) -> ev.Restored | Refusal:
-        id = id or self._latest.get(task.id, "")
+        id = id or self.latest.get(task.id, "")
         point = self.checkpoints.get(id)
         # A child may be narrower than whoever took a checkpoint, so it gets only its own.
         mine = point and (point.state.writer == task.id or not task.ancestors)
         if not (point and mine and point.owner == f"{task.domain}/{task.agent}/"):
             return Invalid.because(f'this task has no checkpoint "{id}"; pass what checkpoint gave')
-        if point.state.writer == task.id and self._lines[task.id] is not point.line:
+        if point.state.writer == task.id and self._line(task.id) != point.line:
             return Invalid.because("this task has gone on from another's checkpoint since that one")
         keys, rights = self._undo(point), Rights(task.capabilities)
         if barred := next((key for key in keys if not rights.find("write", key)), None):
@@ -71,19 +72,22 @@ class Ledger:
                     key, Entry(record.sealed["value"][0], version, record.labels, record.task)
                 )
             case ev.Checkpointed():
-                line = self._lines.setdefault(record.task, [])
+                line = self._line(record.task) or record.call
                 state = Entry(record.sealed["state"][0], self.version, record.labels, record.task)
-                line.append(Checkpoint(state, f"{record.domain}/{record.agent}/", line))
-                self.checkpoints[record.call], self._latest[record.task] = line[-1], record.call
+                point = Checkpoint(state, f"{record.domain}/{record.agent}/", line)
+                self.checkpoints[record.call], self.latest[record.task] = point, record.call
+                self.lines.setdefault(line, []).append(record.call)
             case ev.Restored(checkpoint=id, versions=versions):
-                undo = self._undo(self.checkpoints[id])
-                self._lines[record.task], self._latest[record.task] = self.checkpoints[id].line, id
+                undo, self.latest[record.task] = self._undo(self.checkpoints[id]), id
                 for key, version in versions.items():
                     self._put(key, replace(undo[key], version=version, writer=record.task))
 
+    def _line(self, task: str) -> str:
+        return self.checkpoints[self.latest[task]].line if task in self.latest else ""
+
     def _undo(self, point: Checkpoint) -> dict[str, Entry]:
         undo: dict[str, Entry] = {}
-        for later in reversed(point.line):
+        for later in map(self.checkpoints.__getitem__, reversed(self.lines[point.line])):
             undo |= later.before
             if later is point:
                 break
@@ -91,12 +95,12 @@ class Ledger:
 
     def _put(self, key: str, entry: Entry) -> None:
         invariant(entry.version == self.version + 1, "versions rise")
-        line, earlier = self._lines.get(entry.writer), self._written_by.pop(key, None)
-        if earlier is not line:
+        line, earlier = self._line(entry.writer), self.written_by.pop(key, "")
+        if earlier != line:
             # Putting this key back would now undo another task's write.
-            for point in earlier or ():
-                point.before.pop(key, None)
-        if line and key.startswith(line[-1].owner):
-            line[-1].before.setdefault(key, self.get(key))
-            self._written_by[key] = line
+            for id in self.lines.get(earlier, ()):
+                self.checkpoints[id].before.pop(key, None)
+        if line and key.startswith((last := self.checkpoints[self.lines[line][-1]]).owner):
+            last.before.setdefault(key, self.get(key))
+            self.written_by[key] = line
         self.entries[key], self.version = entry, entry.version

@@ -25,7 +25,7 @@ from hkos_tcb.capabilities import Capabilities
 FOR_MEMBERS: set[type] = {core.Launch, core.End, core.Pause, core.Attest, core.Revoke, core.Sign}
 FOR_MEMBERS |= {core.CreateKey, core.RevokeKey, core.Rule, core.Resolve}
 FOR_OPERATORS = FOR_MEMBERS | {core.TopUp, core.Accept}
-FOR_OWNER = FOR_OPERATORS | {core.Reload}
+FOR_OWNER = FOR_OPERATORS | {core.Reload, core.Declare, core.Rotate}
 VERBS = {verb.__name__: verb for verb in FOR_OWNER}
 MAX_CONNECTIONS_PER_USER = 512
 MAX_MEMBER_BYTES, MAX_STRANGER_BYTES = 1 << 20, 1 << 16

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec import DecodeError, json
 
 from hkos.abi.records import Record
@@ -18,24 +18,27 @@ class Store:
     def __init__(self, home: Home, witness: Path | None = None, key: Path | None = None) -> None:
         self.witness = witness or home.witness / "checkpoint.json"
         self.public_key = key or home.witness / "public.key"
-        self.chain = Chain()
-        self._folder = home.audit
+        self.signing_key = home.keys / "signing.key"
+        self.home, self.chain = home, Chain()
+
+    def signer(self) -> Ed25519PrivateKey:
+        return Ed25519PrivateKey.from_private_bytes(self.signing_key.read_bytes())
 
     def checkpoint(self) -> Checkpoint:
         try:
-            key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(self.public_key.read_text()))
-            return check_signature(key, json.decode(self.witness.read_bytes(), type=Checkpoint))
+            point = json.decode(self.witness.read_bytes(), type=Checkpoint)
+            return check_signature(self.public_key.read_text().split(), point)
         except (OSError, ValueError) as error:
             raise Corrupt(f"the witness or its public key cannot be read: {error}") from None
 
     def segments(self) -> Segments:
-        return Segments(self._folder, ".log")
+        return Segments(self.home.audit, ".log")
 
     def records(self) -> Iterator[Record]:
-        """Every record, checked on the way. `chain.length` is the number of the last yielded."""
+        """Every record after `chain`, which moves with them. Each is checked on the way."""
         # The checkpoint first: a live log only grows past it.
-        point = self.checkpoint()
+        point, lines = self.checkpoint(), self.segments().lines(self.chain.offset)
         try:
-            yield from map(_decode, self.chain.follow(self.segments().lines(), point))
+            yield from map(_decode, self.chain.follow(lines, point))
         except DecodeError as error:
             raise Corrupt(f"record {self.chain.length} is of a later release: {error}") from None

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.hmac import HMAC
 
-from hkos.abi.core import Payloads
+from hkos.abi.core import HOST_SLOT, Payloads
 from hkos.abi.records import Sealed
 from hkos.home import Home
 from hkos_tcb.chain import Corrupt
@@ -25,9 +25,14 @@ SLOT_BYTES = 64
 REMEMBERED_KEYS, REMEMBERED_PAYLOADS = 10_000, 100_000
 
 
+class Erased(Corrupt):
+    """The payload's key was destroyed."""
+
+
 class _Key:
     def __init__(self, material: bytes) -> None:
         self.cipher, self._keyed = AESGCM(material[:32]), HMAC(material[32:], SHA256())
+        self.erased = material == bytes(SLOT_BYTES)
 
     def digest(self, plain: bytes) -> bytes:
         (running := self._keyed.copy()).update(plain)
@@ -54,7 +59,7 @@ class Vault:
         """The slot that `task` was lately given, or a new one."""
         young, old = self._owners.maps
         slot = (young.get(task) or old.get(task)) if task else None
-        if slot is None:
+        if slot is None or self._key(slot).erased:
             # A slot that a crash left half written was never used, and is passed over.
             material = os.urandom(-self._keys_end % SLOT_BYTES + SLOT_BYTES)
             self._new_keys.append(material)
@@ -66,6 +71,8 @@ class Vault:
     def seal(self, slot: int, payloads: Payloads) -> Sealed:
         """They are on disk once what `take` returns has been written."""
         key, (young, old), sealed = self._key(slot), self._stored.maps, Sealed()
+        if key.erased:  # An erasure is of the past. What comes after it is kept, under a new key.
+            return self.seal(self.slot_for(""), payloads)
         for name, parts in payloads.items():
             references = sealed[name] = []
             for plain in parts:
@@ -81,11 +88,23 @@ class Vault:
     def unseal(self, reference: str) -> bytes:
         slot, offset, size, digest = reference.split(":")
         with suppress(InvalidTag, OSError, ValueError):
-            key, box = self._key(int(slot)), self.payloads.read(int(offset), int(size))
+            if (key := self._key(int(slot))).erased:
+                raise Erased(f"payload {reference} was erased")
+            box = self.payloads.read(int(offset), int(size))
             plain = key.cipher.decrypt(bytes.fromhex(digest)[:12], box, None)
             if key.digest(plain).hex() == digest:
                 return plain
         raise Corrupt(f"payload {reference} is changed or missing")
+
+    def destroy(self, slots: list[int]) -> list[int]:
+        """Forget these keys. Returns where they lie in the key store, to be wiped."""
+        doomed = [slot for slot in slots if HOST_SLOT < slot < self.slots]
+        self._keys.update(dict.fromkeys(doomed, _Key(bytes(SLOT_BYTES))))
+        return [slot * SLOT_BYTES for slot in doomed]
+
+    def forget_payloads(self) -> None:
+        """So that no later record refers to one that is about to be retired."""
+        self._stored.maps = [{}, {}]
 
     def take(self) -> list[tuple[Segments, bytes]]:
         """What has yet to be written, in the order that it must be."""
@@ -108,7 +127,3 @@ class Vault:
 def _turn_over(memory: ChainMap[Any, Any], most: int) -> None:
     if len(memory.maps[0]) > most:
         memory.maps = [{}, memory.maps[0]]
-
-
-def slot_of(reference: str) -> int:
-    return int(reference.partition(":")[0])

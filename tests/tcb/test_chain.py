@@ -66,8 +66,8 @@ def test_a_rewritten_chain_does_not_match_the_checkpoint():
 
 
 def test_a_checkpoint_cannot_be_forged():
-    assert check_signature(KEY.public_key(), SIGNED) == SIGNED
+    assert check_signature([KEY.public_key().public_bytes_raw().hex()], SIGNED) == SIGNED
     by_another = sign(Ed25519PrivateKey.generate(), 4, bytes.fromhex(SIGNED.head))
     for forged in (by_another, replace(SIGNED, length=3), replace(SIGNED, signature="zz")):
         with pytest.raises(Corrupt):
-            check_signature(KEY.public_key(), forged)
+            check_signature([KEY.public_key().public_bytes_raw().hex()], forged)

@@ -14,13 +14,12 @@ from hkos.router import Router
 from hkos_tcb.admission import Admission, Decision, Effect
 from hkos_tcb.holds import Hold
 from hkos_tcb.journal import Journal
-from hkos_tcb.vault import slot_of
 
 
 class Service:
-    def __init__(self, router: Router, journal: Journal, digest_key: bytes) -> None:
-        self._call, self._journal, self._state = router.call, journal, Admission()
-        self._digest_key = digest_key
+    def __init__(self, router: Router, journal: Journal, state: Admission, key: bytes) -> None:
+        self._call, self._journal, self._state = router.call, journal, state
+        self._digest_key = key
         journal.machines.append(self._state.apply)
         router.serve({core.Judge: self.judge, core.Release: self.release}, to=["gate"])
         router.serve({core.Deliver: self.deliver}, to=["gate"])
@@ -77,7 +76,8 @@ class Service:
             await self._follow_up(effect.record, ev.Delivered(key), {})
 
     async def rule(self, call: core.Rule) -> None:
-        _, sealed = await self._journal.seal(core.HOST_SLOT, note=call.note)
+        hold = self._state.holds.live(time.time_ns()).get(call.hold)
+        sealed = await self._seal_beside(hold, note=call.note) if hold else {}
         hold = self._state.holds.live(now_ns := time.time_ns()).get(call.hold)
         # An approval may be taken back until it is used. A denial stands.
         if not (hold and self._decides(call, hold)) or hold.approved in (False, call.approved):
@@ -87,7 +87,7 @@ class Service:
     async def resolve(self, call: core.Resolve) -> None:
         effect = self._state.doubts.get(call.effect)
         if effect := effect if effect and self._decides(call, effect) else None:
-            sealed = await self._seal_result(effect, call.result)
+            sealed = await self._seal_beside(effect, result=call.result)
         if not (effect and call.effect in self._state.doubts):
             raise Invalid(f"no effect waits for your word as {call.effect}; see hkos effects")
         await self._follow_up(effect.record, ev.Resolved(call.applied), sealed, call.uid)
@@ -120,7 +120,7 @@ class Service:
 
     async def settle(self, call: core.Settle) -> None:
         if effect := self._state.open.get(call.call):
-            sealed = await self._seal_result(effect, call.result)
+            sealed = await self._seal_beside(effect, result=call.result)
             if event := self._state.decide_settle(call.call, call.outcome):
                 await self._follow_up(effect.record, event, sealed)
 
@@ -152,10 +152,10 @@ class Service:
         """Also gives the result that its key has had, and the time."""
         key = None if call.key is None else self._digest(task.agent, call.key)
         terms = task.limits["risk"], self._fingerprint(call, task), key, call.case.joins
-        args, first = arguments.parse(call.args), self._state.by_key.get(key or "")
-        asked, now_ns = ev.Reserved(call.tool, 0, *terms), time.time_ns()
+        args, asked = arguments.parse(call.args), ev.Reserved(call.tool, 0, *terms)
+        now_ns = time.time_ns()
         event = self._state.decide_reserve(call, asked, task, args, now_ns=now_ns)
-        return event, first.result if first else "", now_ns
+        return event, self._state.result(key or ""), now_ns
 
     def _decides(self, order: core.Order, about: Hold | Effect) -> bool:
         domain = about.terms.lender or about.record.domain
@@ -172,10 +172,9 @@ class Service:
         at_ns = now_ns or time.time_ns()
         await self._journal.commit(replace(first, at_ns=at_ns, event=event, sealed=sealed, uid=uid))
 
-    async def _seal_result(self, effect: Effect, result: bytes) -> ev.Sealed:
-        return (await self._journal.seal(slot_of(effect.record.sealed["args"][0]), result=result))[
-            1
-        ]
+    async def _seal_beside(self, first: Effect | Hold, **payloads: bytes) -> ev.Sealed:
+        slot = ev.slot_of(first.record.sealed["args"][0])
+        return (await self._journal.seal(slot, **payloads))[1]
 
     async def _authorised(self, call: core.Reserve) -> Task:
         return await self._call(core.Check(call.task, ("call", call.tool)))

@@ -39,6 +39,7 @@ class Service:
         )
         router.serve({core.CreateKey: self.create_key, core.RevokeKey: self.revoke_key})
         router.serve({core.Revoke: self.revoke, core.Reload: self.reload})
+        router.serve({core.Declare: self.declare})
         router.serve({core.Launch: self.launch, core.Pause: self.pause, core.Attest: self.attest})
 
     async def check(self, call: core.Check) -> Task:
@@ -127,6 +128,12 @@ class Service:
     async def reload(self, call: core.Reload) -> None:
         await self._announce(ev.Record(time.time_ns(), ev.Reloaded(call.policy)), [])
         await self._router.call(core.Push(dict(self._state.tasks), True, call.config))
+
+    async def declare(self, call: core.Declare) -> None:
+        slots = call.event.slots if isinstance(call.event, ev.Erased) else []
+        if live := next((task for task in self._state.tasks.values() if task.slot in slots), None):
+            raise Invalid(f"task {live.id} is still live; end it first, with hkos kill {live.id}")
+        await self._announce(ev.Record(time.time_ns(), call.event, uid=call.uid), [])
 
     def _live(self, id: str, uid: int | None = None) -> Task:
         if task := self._state.find(id, uid):

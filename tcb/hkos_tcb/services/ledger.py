@@ -6,12 +6,11 @@ from hkos.abi.errors import Refusal
 from hkos.router import Router
 from hkos_tcb.journal import Journal
 from hkos_tcb.ledger import Entry, Ledger
-from hkos_tcb.vault import slot_of
 
 
 class Service:
-    def __init__(self, router: Router, journal: Journal) -> None:
-        self._call, self._journal, self._state = router.call, journal, Ledger()
+    def __init__(self, router: Router, journal: Journal, state: Ledger) -> None:
+        self._call, self._journal, self._state = router.call, journal, state
         journal.machines.append(self._state.apply)
         router.serve({core.Write: self.write, core.Rewind: self.rewind}, to=["context"])
         router.serve({core.Load: self.load, core.Mark: self.mark}, to=["context", "gate"])
@@ -19,7 +18,8 @@ class Service:
     async def write(self, call: core.Write) -> core.Value:
         task = await self._call(core.Check(call.task, ("write", call.key)))
         earlier = self._state.get(call.key).reference
-        _, sealed = await self._journal.seal(slot_of(earlier) if earlier else None, value=call.json)
+        slot = ev.slot_of(earlier) if earlier else None
+        _, sealed = await self._journal.seal(slot, value=call.json)
         if isinstance(event := self._state.decide_write(call.key, call.if_version), Refusal):
             await self._journal.refuse(event, ("write", call.key), call.call, task)
         await self._journal.record(event, call.call, task, sealed)
@@ -39,6 +39,8 @@ class Service:
 
     async def rewind(self, call: core.Rewind) -> core.Value:
         task = await self._call(core.Check(call.task))
+        if point := self._state.checkpoints.get(call.checkpoint or ""):
+            await self._open(point.state)  # One that was erased must change nothing.
         if isinstance(event := self._state.decide_restore(task, call.checkpoint), Refusal):
             await self._journal.refuse(event, ("restore", call.checkpoint or ""), call.call, task)
         await self._journal.record(event, call.call, task)
