@@ -2,10 +2,12 @@
 
 A reference is `slot:offset:size:digest`. The slot names 64 bytes of the key store: an AES-GCM key
 and an HMAC key. The digest is keyed, so once the slot is destroyed the log says nothing about the
-payload. It is also the nonce, so one payload has one sealed form and is stored once.
+payload. It is also the nonce, so one payload has one sealed form and is stored once. A
+reference that ends in `:z` is to a payload that was deflated before all this.
 """
 
 import os
+import zlib
 from collections import ChainMap
 from contextlib import suppress
 from typing import Any
@@ -23,6 +25,8 @@ from hkos_tcb.disk import Segments
 
 SLOT_BYTES = 64
 REMEMBERED_KEYS, REMEMBERED_PAYLOADS = 10_000, 100_000
+PREAMBLE_BYTES = range(2 << 10, 64 << 10)
+"""Every conversation stores its tools and system prompt anew, so these are worth deflating."""
 
 
 class Erased(Corrupt):
@@ -78,22 +82,26 @@ class Vault:
             for plain in parts:
                 digest = key.digest(plain)
                 if not (reference := young.get(digest) or old.get(digest)):
-                    self._new_payloads.append(box := key.cipher.encrypt(digest[:12], plain, None))
-                    reference = f"{slot}:{self._end}:{len(box)}:{digest.hex()}"
+                    first = name in ("tools", "prompt") and not references
+                    mark = ":z" * (first and len(plain) in PREAMBLE_BYTES)
+                    kept = zlib.compress(plain, 1) if mark else plain
+                    own = key.digest(kept) if mark else digest
+                    self._new_payloads.append(box := key.cipher.encrypt(own[:12], kept, None))
+                    reference = f"{slot}:{self._end}:{len(box)}:{own.hex()}{mark}"
                     self._end += len(box)
                 young[digest] = reference
                 references.append(reference)
         return sealed
 
     def unseal(self, reference: str) -> bytes:
-        slot, offset, size, digest = reference.split(":")
-        with suppress(InvalidTag, OSError, ValueError):
+        slot, offset, size, digest, *deflated = reference.split(":")
+        with suppress(InvalidTag, OSError, ValueError, zlib.error):
             if (key := self._key(int(slot))).erased:
                 raise Erased(f"payload {reference} was erased")
             box = self.payloads.read(int(offset), int(size))
             plain = key.cipher.decrypt(bytes.fromhex(digest)[:12], box, None)
             if key.digest(plain).hex() == digest:
-                return plain
+                return zlib.decompressobj().decompress(plain, 64 << 10) if deflated else plain
         raise Corrupt(f"payload {reference} is changed or missing")
 
     def destroy(self, slots: list[int]) -> list[int]:

@@ -70,3 +70,13 @@ def test_what_is_forgotten_is_read_back_from_disk(home, monkeypatch):
     reference = seal(vault, first, b"late")
     flush(vault)
     assert Vault(home).unseal(reference) == b"late"
+
+
+def test_a_long_system_prompt_is_deflated_and_still_stored_once(home):
+    vault, system = Vault(home), b'"%s"' % (b"Be brief. " * 1000)
+    slot = vault.slot_for("")
+    first, again = (vault.seal(slot, {"prompt": [system, b'"hi"']})["prompt"] for _ in range(2))
+    flush(vault)
+    assert first == again
+    assert vault.payloads.size < len(system) / 10
+    assert list(map(Vault(home).unseal, first)) == [system, b'"hi"']
