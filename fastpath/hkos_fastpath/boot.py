@@ -39,7 +39,7 @@ async def start(boot: Boot, router: Router) -> AsyncIterator[Callable[[], Awaita
     )
     # Imported only where they run: a process starts faster, and holds less.
     if "context" in here:
-        from hkos_fastpath.context.cache import Cache
+        from hkos_fastpath.memory.cache import Cache
 
         Cache(router)
     if "tools" in here:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from hkos.abi.chat import Prompt, Reply, ToolSpec
-from hkos.abi.core import Call, Case, Load, R_co, Rewind, Value, Write
+from hkos.abi.core import Call, Case, Load, R_co, Rewind, Scan, Value, Write
 from hkos.abi.policy import Policy
 from hkos_policies.policy import Tenancy
 from hkos_policies.schema import Config
@@ -114,8 +114,20 @@ class Get(ToContext[tuple[Value, bool]], frozen=True):
     load: Load
 
 
-class Put(ToContext[int], frozen=True):
+class Put(ToContext[Value], frozen=True):
+    """Answers as `Write` does."""
+
     write: Write
+
+
+class Walk(ToContext[dict[str, Value]], frozen=True):
+    scan: Scan
+
+
+class Forget(ToContext[None], frozen=True):
+    """An operator has changed these keys. One that ends in `*` stands for many."""
+
+    keys: list[str]
 
 
 class PutBack(ToContext[Value], frozen=True):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from msgspec import Struct
 
 from hkos.abi.policy import Policy, Right, Unit
-from hkos.abi.records import Erased, Outcome, Reconciled, Record, Retired, Review, Sealed
+from hkos.abi.records import Cleared, Erased, Outcome, Reconciled, Record, Retired, Review, Sealed
 from hkos.abi.tasks import Labels, Task
 
 R_co = TypeVar("R_co", covariant=True)
@@ -122,7 +122,9 @@ class Reload(ToCapabilities[None], Order, frozen=True):
 
 
 class Declare(ToCapabilities[None], Order, frozen=True):
-    event: Erased | Retired | Reconciled
+    event: Erased | Retired | Reconciled | Cleared
+    stale: list[str] = []
+    """For `Push`."""
 
 
 class Push(Call[bool], frozen=True):
@@ -132,6 +134,8 @@ class Push(Call[bool], frozen=True):
     tasks: dict[str, Task | None]
     whole: bool = False
     config: bytes | None = None
+    stale: list[str] = []
+    """Memory keys that an operator has changed. One that ends in `*` stands for many."""
 
 
 class Value(Struct, frozen=True):
@@ -139,6 +143,11 @@ class Value(Struct, frozen=True):
     """None, with version 0, if the key holds nothing."""
     version: int
     labels: Labels
+    writer: str = ""
+    at_ns: int = 0
+    expires_ns: int = 0
+    about: bytes | None = None
+    """A `hkos.abi.pages.About`, which the core keeps unread."""
 
 
 class ToLedger(Call[R_co], frozen=True):
@@ -148,15 +157,26 @@ class ToLedger(Call[R_co], frozen=True):
 
 
 class Write(ToLedger[Value], frozen=True):
-    """Answers with the new version and labels, and no JSON."""
+    """Answers with the new entry, less its payloads. With no `json`, it deletes."""
 
     key: str
-    json: bytes
+    json: bytes | None
     if_version: int | None = None
+    about: bytes | None = None
+    expires_ns: int = 0
 
 
 class Load(ToLedger[Value], frozen=True):
     key: str
+    before: int | None = None
+    """Asks for the last version below this one. A deletion has a version, and no JSON."""
+
+
+class Scan(ToLedger[dict[str, Value]], frozen=True):
+    """The next few keys that begin with `prefix`, in order. Empty once there are no more."""
+
+    prefix: str
+    after: str = ""
 
 
 class Mark(ToLedger[None], frozen=True):
@@ -289,6 +309,10 @@ class Follow(ToAdmission[None], frozen=True):
     """A record that another process applied."""
 
     record: Record
+
+
+class Heed(Follow, frozen=True):
+    service = "ledger"
 
 
 class ToAudit(Call[R_co], frozen=True):

@@ -60,6 +60,8 @@ class Erased(Event, frozen=True):
 
     slots: list[int]
     tasks: list[str] = []
+    keys: list[str] = []
+    """Of memory."""
 
 
 class Retired(Event, frozen=True):
@@ -125,6 +127,16 @@ class Tainted(Event, frozen=True):
 
 
 class Wrote(Event, frozen=True):
+    """With no `value` among its payloads, it deletes."""
+
+    key: str
+    version: int
+    expires_ns: int = 0
+
+
+class Cleared(Event, frozen=True):
+    """An operator has read this version, and takes its labels off."""
+
     key: str
     version: int
 
@@ -288,7 +300,7 @@ HotEvent = Inferred | Prompted | Invoked | Passed | Read | Connected | Disconnec
 """All that the fast path may put in the log. None of these changes the core's state."""
 
 TaskEvent = KeyCreated | KeyRevoked | TaskStarted | TaskEnded | Revoked | Tainted
-LedgerEvent = Wrote | Checkpointed | Restored
+LedgerEvent = Wrote | Cleared | Checkpointed | Restored
 AdmissionEvent = (
     Reserved | Dispatched | Settled | Repeated | Delivered | Leased | Pinned | Suspended
 )

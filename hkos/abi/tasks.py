@@ -45,6 +45,11 @@ class Task(Struct, frozen=True, omit_defaults=True):
     confined: bool = False
     """Whether its tree is a run, whose processes a launcher stands over."""
 
+    @property
+    def scratch(self) -> str:
+        """How the memory keys begin that are its tree's alone, and end with it."""
+        return f"~{(self.ancestors or [self.id])[0]}/"
+
 
 class Rights:
     """One task's capabilities, indexed. A check costs the same however many tasks there are."""
@@ -68,7 +73,9 @@ def check(
     """Why `task` may not do this now, if it may not. With no `need`, only that it has time."""
     if task.deadline_ns is not None and now_ns >= task.deadline_ns:
         return out_of_time(task.id)
-    if need and not rights.find(*need):
+    if need and not (
+        rights.find(*need) or (need[0] in ("read", "write") and need[1].startswith(task.scratch))
+    ):
         return Denied.because(
             f'task {task.id} of agent "{task.agent}" has no right to {need[0]} "{need[1]}";'
             f" see hkos ps {task.id}, and [agents.{task.agent}] in the configuration"

@@ -4,6 +4,10 @@ The log is the ledger's history, and this is its head. Values stay sealed: an en
 reference. Restoring a checkpoint undoes nothing in the log. It writes the old values again.
 """
 
+from bisect import bisect_left, insort
+from heapq import heappop, heappush
+from itertools import takewhile
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -12,12 +16,20 @@ from hkos.abi.errors import Conflict, Denied, Invalid, Refusal
 from hkos.abi.tasks import Labels, Rights, Task
 from hkos_tcb.invariant import invariant
 
+KEPT_VERSIONS, SCAN_KEYS = 32, 256
 
-class Entry(Struct, frozen=True, array_like=True, gc=False):
+
+class Entry(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
     reference: str | None = None
     version: int = 0
     labels: Labels = {}
     writer: str = ""
+    at_ns: int = 0
+    expires_ns: int = 0
+    about: str | None = None
+
+
+_ABSENT = Entry()
 
 
 class Checkpoint(Struct):
@@ -29,9 +41,13 @@ class Checkpoint(Struct):
     """What each key held until that line first wrote it, between this checkpoint and the next."""
 
 
-class Ledger(Struct):
+class Ledger(Struct, dict=True):
     version: int = 0
     entries: dict[str, Entry] = {}
+    history: dict[str, list[Entry]] = {}
+    expiring: list[tuple[int, str]] = []
+    scratch: dict[str, set[str]] = {}
+    """The keys that end with each task."""
     checkpoints: dict[str, Checkpoint] = {}
     lines: dict[str, list[str]] = {}
     """The checkpoints of a task, and of each task that carried on from one, oldest first."""
@@ -40,16 +56,33 @@ class Ledger(Struct):
     written_by: dict[str, str] = {}
     """The line that last wrote each key."""
 
-    def get(self, key: str) -> Entry:
-        entry = self.entries.get(key)
-        return entry if entry and entry.reference else Entry()
+    def __post_init__(self) -> None:
+        self._sorted: list[str] = []  # Made by the first scan, so that a start need not sort.
 
-    def decide_write(self, key: str, if_version: int | None) -> ev.Wrote | Refusal:
-        if if_version not in (None, found := self.get(key).version):
+    def get(self, key: str, now_ns: int = 0) -> Entry:
+        entry = self.entries.get(key, _ABSENT)
+        return entry if entry.reference and not 0 < entry.expires_ns <= now_ns else _ABSENT
+
+    def earlier(self, key: str, version: int, now_ns: int) -> Entry:
+        kept = self.entries.get(key, _ABSENT), *reversed(self.history.get(key, ()))
+        live = (entry for entry in kept if not 0 < entry.expires_ns <= now_ns)
+        return next((entry for entry in live if entry.version < version), _ABSENT)
+
+    def keys(self, prefix: str, after: str) -> list[str]:
+        """The next few, deleted ones too."""
+        self._sorted = self._sorted or sorted(self.entries)
+        first = bisect_left(self._sorted, max(prefix, f"{after}\0" if after else ""))
+        following = self._sorted[first : first + SCAN_KEYS]
+        return list(takewhile(lambda key: key.startswith(prefix), following))
+
+    def decide_write(
+        self, key: str, if_version: int | None, expires_ns: int = 0, now_ns: int = 0
+    ) -> ev.Wrote | Refusal:
+        if if_version not in (None, found := self.get(key, now_ns).version):
             return Conflict.because(
                 f'"{key}" is at version {found}, not {if_version}; read it again'
             )
-        return ev.Wrote(key, self.version + 1)
+        return ev.Wrote(key, self.version + 1, expires_ns)
 
     def decide_restore(self, task: Task, id: str | None) -> ev.Restored | Refusal:
         id = id or self.latest.get(task.id, "")
@@ -67,10 +100,20 @@ class Ledger(Struct):
 
     def apply(self, record: ev.Record) -> None:
         match record.event:
-            case ev.Wrote(key=key, version=version):
-                self._put(
-                    key, Entry(record.sealed["value"][0], version, record.labels, record.task)
-                )
+            case ev.Wrote(key=key, version=version, expires_ns=expires_ns):
+                value, about = (record.sealed.get(part, [None])[0] for part in ("value", "about"))
+                stamp = record.labels, record.task, record.at_ns
+                self._put(key, Entry(value, version, *stamp, expires_ns, about))
+            case ev.Cleared(key=key, version=version) if self.get(key).version == version:
+                self.entries[key] = replace(self.get(key), labels={})
+            case ev.Erased(keys=keys, slots=slots):
+                for key in keys:
+                    self._disown(key, self.written_by.pop(key, ""))
+                    if not (head := self.get(key).reference) or ev.slot_of(head) in slots:
+                        self._drop(key)
+            case ev.TaskEnded(tasks=tasks) | ev.KeyRevoked(tasks=tasks):
+                for key in [key for task in tasks for key in self.scratch.pop(task, ())]:
+                    self._drop(key)
             case ev.Checkpointed():
                 line = self._line(record.task) or record.call
                 state = Entry(record.sealed["state"][0], self.version, record.labels, record.task)
@@ -80,7 +123,8 @@ class Ledger(Struct):
             case ev.Restored(checkpoint=id, versions=versions):
                 undo, self.latest[record.task] = self._undo(self.checkpoints[id]), id
                 for key, version in versions.items():
-                    self._put(key, replace(undo[key], version=version, writer=record.task))
+                    old = undo.get(key, _ABSENT)  # It may have been erased meanwhile.
+                    self._put(key, replace(old, version=version, writer=record.task))
 
     def _line(self, task: str) -> str:
         return self.checkpoints[self.latest[task]].line if task in self.latest else ""
@@ -96,11 +140,30 @@ class Ledger(Struct):
     def _put(self, key: str, entry: Entry) -> None:
         invariant(entry.version == self.version + 1, "versions rise")
         line, earlier = self._line(entry.writer), self.written_by.pop(key, "")
-        if earlier != line:
-            # Putting this key back would now undo another task's write.
-            for id in self.lines.get(earlier, ()):
-                self.checkpoints[id].before.pop(key, None)
+        if earlier != line:  # Putting this key back would now undo another task's write.
+            self._disown(key, earlier)
         if line and key.startswith((last := self.checkpoints[self.lines[line][-1]]).owner):
             last.before.setdefault(key, self.get(key))
             self.written_by[key] = line
+        if old := self.entries.get(key):
+            self.history[key] = [*self.history.get(key, [])[1 - KEPT_VERSIONS :], old]
+        elif self._sorted:
+            insort(self._sorted, key)
         self.entries[key], self.version = entry, entry.version
+        if key[0] == "~":
+            self.scratch.setdefault(key[1 : key.index("/")], set()).add(key)
+        if entry.expires_ns:
+            heappush(self.expiring, (entry.expires_ns, key))
+        while self.expiring and self.expiring[0][0] <= entry.at_ns:
+            expires_ns, key = heappop(self.expiring)
+            if self.get(key).expires_ns == expires_ns:
+                self._drop(key)
+
+    def _disown(self, key: str, line: str) -> None:
+        for id in self.lines.get(line, ()):
+            self.checkpoints[id].before.pop(key, None)
+
+    def _drop(self, key: str) -> None:
+        self.history.pop(key, None)
+        if self.entries.pop(key, None) and self._sorted:
+            del self._sorted[bisect_left(self._sorted, key)]

@@ -70,11 +70,12 @@ class Gate:
         self.inferring = Inferring(router, table, self.metering, judging)
         self.relaying = Relaying(router, table, self.metering, judging)
         self.tooling = Tooling(router, config, policy, table, self.lifecycle)
-        remembering = Remembering(router, notes, self.lifecycle, self.tracing)
+        self.remembering = Remembering(router, table, notes, self.lifecycle, self.tracing)
+        parts = [self.lifecycle, self.inferring, self.tooling, self.calling, self.remembering]
         # Each syscall is served by the method of its name.
         self._work: dict[str, Work[Any]] = {
             name: getattr(part, name)
-            for part in (self.lifecycle, self.inferring, self.tooling, self.calling, remembering)
+            for part in parts
             for name in syscalls.TABLE.keys() & dir(part)
         }
         self.understudies = Understudies(self.metering.models, table, notes)

@@ -1,4 +1,4 @@
-"""The calls on memory and checkpoints."""
+"""The gate's one way to memory, and the plain calls on it and on checkpoints."""
 
 from msgspec import DecodeError, json
 
@@ -10,32 +10,43 @@ from hkos_fastpath import calls
 from hkos_fastpath.gate import namespaces
 from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.lifecycle import Lifecycle
+from hkos_fastpath.gate.table import Table
 from hkos_fastpath.gate.tracing import Tracing
 from hkos_fastpath.notes import Notes
 
 
 class Remembering:
     def __init__(
-        self, router: Router, notes: Notes, lifecycle: Lifecycle, tracing: Tracing
+        self, router: Router, table: Table, notes: Notes, lifecycle: Lifecycle, tracing: Tracing
     ) -> None:
         self._tracing = tracing
+        table.on_stale.append(self._forget)
         self._call, self._notes, self._lifecycle = router.call, notes, lifecycle
 
-    async def mem_read(self, entered: Entered, _: syscalls.MemRead) -> syscalls.Stored:
-        load = core.Load(entered.id, entered.task.id, entered.resource)
-        if load.key.startswith(f"{entered.task.domain}/"):
+    async def read(self, entered: Entered, key: str, before: int | None = None) -> core.Value:
+        """Recorded, and the task takes its labels. The caller has checked the right to `key`."""
+        load = core.Load(entered.id, entered.task.id, key, before)
+        if key.startswith((f"{entered.task.domain}/", "~")):
             value, cached = await self._call(calls.Get(load))
             if cached:
-                self._notes.add(Read(load.key, value.version), entered.id, entered.task)
+                self._notes.add(Read(key, value.version), entered.id, entered.task)
         else:
             value = await self._call(load)
-        await self._see(entered, load.key, value)
+        await self._see(entered, key, value)
+        return value
+
+    async def write(self, write: core.Write) -> core.Value:
+        if write.json is not None:
+            _checked(write.json)
+        return await self._call(calls.Put(write))
+
+    async def mem_read(self, entered: Entered, _: syscalls.MemRead) -> syscalls.Stored:
+        value = await self.read(entered, entered.resource)
         return syscalls.Stored(value.json, value.version, list(value.labels))
 
     async def mem_write(self, entered: Entered, call: syscalls.MemWrite) -> int:
-        value = _checked(call.value)
-        write = core.Write(entered.id, entered.task.id, entered.resource, value, call.if_version)
-        return await self._call(calls.Put(write))
+        terms = entered.resource, call.value, call.if_version
+        return (await self.write(core.Write(entered.id, entered.task.id, *terms))).version
 
     async def checkpoint(self, entered: Entered, call: syscalls.Checkpoint) -> str:
         await self._notes.flush()
@@ -48,6 +59,9 @@ class Remembering:
         state = await self._call(calls.PutBack(rewind, namespaces.own(task.domain, task.agent)))
         await self._see(entered, "a checkpoint", state)
         return state.json
+
+    async def _forget(self, keys: list[str]) -> None:
+        await self._call(calls.Forget(keys))
 
     async def _see(self, entered: Entered, name: str, value: core.Value) -> None:
         if value.json and (seen := self._tracing.of(entered.task)):

@@ -26,6 +26,8 @@ class Table:
         self._news = asyncio.Event()
         self.followers: list[Follower] = []
         self.on_reload: Callable[[bytes], Awaitable[None]] | None = None
+        self.on_stale: list[Callable[[list[str]], Awaitable[None]]] = []
+        """Each drops its copies of memory keys that an operator has changed."""
         router.serve({core.Push: self._take}, to=["capabilities"])
 
     def get(self, id: str) -> Task:
@@ -62,6 +64,8 @@ class Table:
         self._news.set()
         self._news.clear()
         obeying = [promise for follow in self.followers if (promise := follow(changes))]
+        for forget in self.on_stale if push.stale else ():
+            await forget(push.stale)
         if push.config and self.on_reload:
             await self.on_reload(push.config)
         return all([await promise for promise in obeying])

@@ -64,6 +64,10 @@ def declare(command: Declare) -> None:
     for flag, usual in (("--crashes", 10_000), ("--kills", 200), ("--seed", 0)):
         about = f"default: {usual}"
         crashes.add_argument(flag, type=whole(0, 10**18), default=usual, metavar="N", help=about)
+    about = "the pager, on a synthetic trace and on recorded runs"
+    data(bench("paging", about, module="paging.command"), "swe*.jsonl.gz")
+    about = "recall, search and cached reads"
+    data(bench("memory", about, module="memory.command"), "locomo*.jsonl.gz")
     for name, about, files in (
         ("translation", "recorded episodes, in every API", "tau*.jsonl.gz"),
         ("injection", "recorded prompt injections, through the gateway", "agentdojo*.jsonl.gz"),

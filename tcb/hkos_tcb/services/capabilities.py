@@ -133,7 +133,7 @@ class Service:
         slots = call.event.slots if isinstance(call.event, ev.Erased) else []
         if live := next((task for task in self._state.tasks.values() if task.slot in slots), None):
             raise Invalid(f"task {live.id} is still live; end it first, with hkos kill {live.id}")
-        await self._announce(ev.Record(time.time_ns(), call.event, uid=call.uid), [])
+        await self._announce(ev.Record(time.time_ns(), call.event, uid=call.uid), [], *call.stale)
 
     def _live(self, id: str, uid: int | None = None) -> Task:
         if task := self._state.find(id, uid):
@@ -148,17 +148,18 @@ class Service:
         fact = ev.record(event, "", task, {}, time.time_ns(), by.uid)
         return await self._announce(fact, event.tasks)
 
-    async def _announce(self, fact: ev.Record, tasks: list[str]) -> bool:
+    async def _announce(self, fact: ev.Record, tasks: list[str], *stale: str) -> bool:
         await self._journal.commit(fact)
         await self._router.call(core.Follow(fact))
-        return await self._push(tasks)
+        await self._router.call(core.Heed(fact))
+        return await self._push(tasks, *stale)
 
-    async def _push(self, tasks: Iterable[str]) -> bool:
+    async def _push(self, tasks: Iterable[str], *stale: str) -> bool:
         # A gate that is away serves nothing, and takes the whole table when it is back.
         if self._router.reaches("gate"):
             with suppress(Unavailable):
                 now = {id: self._state.tasks.get(id) for id in tasks}
-                return await self._router.call(core.Push(now))
+                return await self._router.call(core.Push(now, stale=list(stale)))
         return False
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextlib import suppress
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
+from typing import Any, Self, TypeVar, Unpack, cast
 
 from hkos import wire
 from hkos.abi import syscalls
@@ -11,9 +11,11 @@ from hkos.abi.chat import Reply
 from hkos.abi.envelope import Envelope
 from hkos.abi.errors import Denied, KernelError
 from hkos_userland.sdk import operations, protocol
+from hkos_userland.sdk.context import AsyncContext
+from hkos_userland.sdk.memory import AsyncMemory
+from hkos_userland.sdk.methods import AsyncCalls, awaitable
 from hkos_userland.sdk.operations import Narrowing, Operation
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 Deliver = Callable[[Envelope | None], None]
@@ -108,32 +110,25 @@ class AsyncTextStream:
         self.reply = protocol.result(self._operation.call, answer)
 
 
-def _awaitable(
-    build: Callable[P, Operation[R]],
-) -> Callable[Concatenate["AsyncTask", P], Coroutine[Any, Any, R]]:
-    async def method(self: "AsyncTask", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return await self._connection.call(build(*args, **kwargs), self.id)
-
-    return protocol.named_after(build, method)
-
-
-class AsyncTask(protocol.Handle):
+class AsyncTask(protocol.Handle, AsyncCalls):
     """One run of an agent. It ends when it is closed, or when its program does."""
 
     def __init__(self, connection: _Connection, started: syscalls.Started, *, root: bool) -> None:
         super().__init__(started, connection.route, root=root)
+        AsyncCalls.__init__(self, connection, self.id)
         self._connection = connection
+        self.memory, self.ctx = AsyncMemory(connection, self.id), AsyncContext(connection, self.id)
 
-    llm_infer = _awaitable(operations.llm_infer)
-    tools = _awaitable(operations.tools)
-    tool_invoke = _awaitable(operations.tool_invoke)
-    irrev_commit = _awaitable(operations.irrev_commit)
-    appeal = _awaitable(operations.appeal)
-    mem_read = _awaitable(operations.mem_read)
-    mem_entry = _awaitable(operations.mem_entry)
-    mem_write = _awaitable(operations.mem_write)
-    checkpoint = _awaitable(operations.checkpoint)
-    restore = _awaitable(operations.restore)
+    llm_infer = awaitable(operations.llm_infer)
+    tools = awaitable(operations.tools)
+    tool_invoke = awaitable(operations.tool_invoke)
+    irrev_commit = awaitable(operations.irrev_commit)
+    appeal = awaitable(operations.appeal)
+    mem_read = awaitable(operations.mem_read)
+    mem_entry = awaitable(operations.mem_entry)
+    mem_write = awaitable(operations.mem_write)
+    checkpoint = awaitable(operations.checkpoint)
+    restore = awaitable(operations.restore)
 
     def llm_stream(
         self, messages: operations.Messages, **options: Unpack[operations.Options]

@@ -4,9 +4,9 @@ import select
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
-from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import Self, TypeVar, Unpack
 
 from hkos import wire
 from hkos.abi import syscalls
@@ -14,9 +14,11 @@ from hkos.abi.chat import Reply
 from hkos.abi.envelope import Envelope
 from hkos.abi.errors import Denied, KernelError
 from hkos_userland.sdk import operations, protocol
+from hkos_userland.sdk.context import Context
+from hkos_userland.sdk.memory import Memory
+from hkos_userland.sdk.methods import Calls, blocking
 from hkos_userland.sdk.operations import Narrowing, Operation
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 
@@ -150,30 +152,25 @@ class TextStream:
         self.reply = yield from self._exchange
 
 
-def _blocking(build: Callable[P, Operation[R]]) -> Callable[Concatenate["Task", P], R]:
-    def method(self: "Task", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._connection.call(build(*args, **kwargs), self.id)
-
-    return protocol.named_after(build, method)
-
-
-class Task(protocol.Handle):
+class Task(protocol.Handle, Calls):
     """One run of an agent. It ends when it is closed, or when its program does."""
 
     def __init__(self, connection: _Connection, started: syscalls.Started, *, root: bool) -> None:
         super().__init__(started, connection.route, root=root)
+        Calls.__init__(self, connection, self.id)
         self._connection = connection
+        self.memory, self.ctx = Memory(connection, self.id), Context(connection, self.id)
 
-    llm_infer = _blocking(operations.llm_infer)
-    tools = _blocking(operations.tools)
-    tool_invoke = _blocking(operations.tool_invoke)
-    irrev_commit = _blocking(operations.irrev_commit)
-    appeal = _blocking(operations.appeal)
-    mem_read = _blocking(operations.mem_read)
-    mem_entry = _blocking(operations.mem_entry)
-    mem_write = _blocking(operations.mem_write)
-    checkpoint = _blocking(operations.checkpoint)
-    restore = _blocking(operations.restore)
+    llm_infer = blocking(operations.llm_infer)
+    tools = blocking(operations.tools)
+    tool_invoke = blocking(operations.tool_invoke)
+    irrev_commit = blocking(operations.irrev_commit)
+    appeal = blocking(operations.appeal)
+    mem_read = blocking(operations.mem_read)
+    mem_entry = blocking(operations.mem_entry)
+    mem_write = blocking(operations.mem_write)
+    checkpoint = blocking(operations.checkpoint)
+    restore = blocking(operations.restore)
 
     def llm_stream(
         self, messages: operations.Messages, **options: Unpack[operations.Options]

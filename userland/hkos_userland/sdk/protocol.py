@@ -3,10 +3,9 @@
 import itertools
 import os
 import socket
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import msgpack
 
@@ -15,8 +14,6 @@ from hkos.abi import runs, syscalls
 from hkos.abi.envelope import Envelope, answer_type, wrap
 from hkos.abi.errors import Denied, InDoubt, Invalid, Refusal, Unavailable
 from hkos.home import Home, address
-
-F = TypeVar("F", bound=Callable[..., object])
 
 LOGIN_S = 15
 
@@ -110,12 +107,6 @@ def result(call: syscalls.Syscall[Any], answer: Envelope | None) -> Any:
     if answer.kind == "error":
         raise msgpack.decode(answer.body, type=Refusal).error()
     return msgpack.decode(answer.body, type=answer_type(type(call)))
-
-
-def named_after(operation: Callable[..., object], method: F) -> F:
-    """So that `help` shows a task's methods as the operations that they are."""
-    method.__name__, method.__doc__ = operation.__name__, operation.__doc__
-    return method
 
 
 class Handle:

@@ -3,28 +3,17 @@
 A field of type `bytes` holds JSON text.
 """
 
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from hkos.abi.chat import Prompt, Reply, ToolSpec
-from hkos.abi.policy import Right
-
-R_co = TypeVar("R_co", covariant=True)
-
-MAX_VALUE_BYTES = 4 << 20
+from hkos.abi.syscalls import coherence, context, memory
+from hkos.abi.syscalls.base import Count, Json, Name, Names, Row
+from hkos.abi.syscalls.base import Syscall as Syscall
 
 Priority = Literal["low", "normal", "high", "urgent"]
 PRIORITIES: tuple[Priority, ...] = ("low", "normal", "high", "urgent")
-
-Name = Annotated[str, Meta(min_length=1, max_length=512)]
-Names = Annotated[list[Name], Meta(max_length=256)]
-Count = Annotated[int, Meta(ge=0, le=10**15)]
-Json = Annotated[bytes, Meta(max_length=MAX_VALUE_BYTES)]
-
-
-class Syscall(Struct, Generic[R_co], frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A call that is answered with an `R_co`."""
 
 
 class Login(Syscall[None], frozen=True):
@@ -116,15 +105,6 @@ class Restore(Syscall[bytes], frozen=True):
     checkpoint: Name | None = None
 
 
-class Row(Struct, frozen=True):
-    type: type[Syscall[Any]]
-    right: Right | None
-    layer: Literal["core", "fast path"]
-    """Who has the last word. An irreversible tool and a cache miss go to the core regardless."""
-    cancellable: bool = False
-    """Whether its work stops when the caller leaves. A dispatched effect never does."""
-
-
 TABLE = {
     "login": Row(Login, None, "core"),
     "ctx_alloc": Row(CtxAlloc, None, "core"),
@@ -139,6 +119,9 @@ TABLE = {
     "restore": Row(Restore, None, "core"),
     "fork": Row(Fork, None, "core"),
     "exit": Row(Exit, None, "core"),
+    **memory.TABLE,
+    **coherence.TABLE,
+    **context.TABLE,
 }
 TYPES: dict[str, type[Any]] = {name: row.type for name, row in TABLE.items()}
 NAMES = {row.type: name for name, row in TABLE.items()}

@@ -1,0 +1,11 @@
+"""`task.memory`."""
+
+from hkos_userland.sdk.methods import AsyncCalls, Calls
+
+
+class Memory(Calls):
+    pass
+
+
+class AsyncMemory(AsyncCalls):
+    pass
