@@ -40,8 +40,10 @@ async def start(boot: Boot, router: Router) -> AsyncIterator[Callable[[], Awaita
     # Imported only where they run: a process starts faster, and holds less.
     if "context" in here:
         from hkos_fastpath.memory.cache import Cache
+        from hkos_fastpath.memory.service import SearchService
 
-        Cache(router)
+        cache = Cache(router)
+        SearchService(router, cache, settings)
     if "tools" in here:
         from hkos_fastpath.tools.service import Tools
 

@@ -11,8 +11,8 @@ class Settings(Struct, frozen=True):
     secrets: dict[str, str]
     """Providers' keys, by model."""
     descriptors: dict[str, int]
-    """`gate`, `runs` and `http` are listening. `spawner` and `engine MODEL` are dial lines, and
-    `proxy` is the answering end of one."""
+    """`gate`, `runs` and `http` are listening. `spawner`, `embedder` and `engine MODEL` are dial
+    lines, and `proxy` is the answering end of one."""
     cache_secret: bytes = b""
     """From which each domain's mark in a server's cache is made."""
     server_secrets: dict[str, str] = {}
@@ -20,6 +20,8 @@ class Settings(Struct, frozen=True):
     webhook: str | None = None
     port: int = 0
     """The gateway's, which no proxy may lead to."""
+    embedder: str = ""
+    """Marks the vectors of memory's embedding model. Empty if it has none."""
 
 
 def overwrite(held: Struct, new: Struct) -> None:

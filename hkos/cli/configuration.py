@@ -9,6 +9,8 @@ from hkos.abi.errors import Denied, Unavailable
 from hkos.cli.output import print_json
 from hkos.home import Home
 from hkos.supervisor import status
+from hkos.supervisor.plan import local_embedder
+from hkos_fastpath.inference.encoder import files as encoder
 from hkos_fastpath.inference.engine import models as engine
 from hkos_policies import loader, policy
 from hkos_policies.schema import Config
@@ -52,10 +54,13 @@ def check(options: Namespace) -> None:
 
 
 def pull(options: Namespace) -> None:
-    for model in embedded_models(find(options.config)[0]):
+    config = find(options.config)[0]
+    for model in embedded_models(config):
         if not engine.installed():
             raise Unavailable(f"the embedded engine is not installed. {engine.HOW_TO_INSTALL}")
         print(f"{model} is ready in {engine.fetch(model)}")
+    if local := local_embedder(config):
+        print(f"{local} is ready in {encoder.fetch(local)}")
 
 
 def embedded_models(config: Config) -> list[str]:

@@ -17,7 +17,8 @@ from hkos.cli.remedies import APPARMOR, Host
 from hkos.home import Home
 from hkos.reader.client import standing
 from hkos.supervisor import doors, status
-from hkos.supervisor.plan import check_secrets
+from hkos.supervisor.plan import check_secrets, local_embedder
+from hkos_fastpath.inference.encoder import files as encoder
 from hkos_fastpath.inference.engine import models as engine
 from hkos_policies import people, policy
 from hkos_policies.problems import ConfigError
@@ -64,6 +65,7 @@ def _configuration(named: Path | None, home: Home) -> Iterator[Finding]:
     yield Finding("configuration", "ok", str(path or "built in"))
     yield from (Finding("configuration", "warn", text) for text in policy.warnings(config))
     yield from _models(config)
+    yield _search(config)
     if not home.guest:
         yield from _sharing(config, home)
 
@@ -144,3 +146,19 @@ def _models(config: Config) -> Iterator[Finding]:
             yield Finding("model", "ok", f"{name} is {local}, on the embedded engine")
         else:
             yield Finding("model", "warn", f"{name}: {local} is not downloaded yet", "hkos pull")
+
+
+def _search(config: Config) -> Finding:
+    if not config.memory.vectors:
+        return Finding("search", "ok", "by words alone: vectors are switched off")
+    if server := config.memory.server:
+        return Finding("search", "ok", f"memory's text is sent to model {server} for vectors")
+    if not (local := local_embedder(config)):
+        detail = "by words alone: there is no embedding model"
+        return Finding("search", "warn", detail, encoder.HOW_TO_INSTALL)
+    if not (folder := encoder.find(local)):
+        return Finding("search", "warn", f"{local} is not downloaded yet", "hkos pull")
+    if missing := encoder.lacks(folder):
+        fix = "name a sentence-transformers model under [memory]"
+        return Finding("search", "fail", f"{local} has no {missing}", fix)
+    return Finding("search", "ok", f"vectors come from {local}, on this host")

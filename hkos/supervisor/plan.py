@@ -1,5 +1,6 @@
 """What to run: each process, with the descriptors, secrets and environment that it needs."""
 
+import hashlib
 import os
 import socket
 import sys
@@ -13,6 +14,7 @@ from hkos import dial
 from hkos.home import Home
 from hkos.placement import CORE, MODES, Boot
 from hkos.supervisor.tools import sandbox_secrets, spawner_spec
+from hkos_fastpath.inference.encoder import files as encoder
 from hkos_fastpath.inference.engine import models as engine
 from hkos_fastpath.settings import Settings
 from hkos_policies import policy
@@ -25,6 +27,8 @@ _SANDBOX = ("PATH", "TMPDIR", "HKOS_SANDBOX_TIER", "HKOS_LANDLOCK_ABI")
 _NETWORK = ("SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 # By default glibc maps each large buffer afresh, and a busy kernel then pays for every page again.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
+# Threads that index come and go, and each would leave an arena behind. Search needs no pool.
+_SEARCH = {"MALLOC_ARENA_MAX": "4", "OPENBLAS_NUM_THREADS": "1"}
 _HUB = ("HF_", "XDG_CACHE_HOME", "TERM", "COLUMNS")
 
 
@@ -71,7 +75,7 @@ class Plan:
         return groups
 
     def helpers(self) -> list[Group]:
-        """The spawner's group, then each engine's."""
+        """The spawner's group, then each engine's, then the embedding model's."""
 
         def spec() -> bytes:
             return msgpack.encode(spawner_spec(self.config, self.path, self.home, self.unconfined))
@@ -81,16 +85,10 @@ class Plan:
         arguments = _module("hkos_sandbox.spawner", *map(str, lines))
         groups = [Group([Program("spawner", arguments, _environment(*_SANDBOX), lines, spec)])]
         for name, model in self._embedded().items():
-            answering = self._line(f"engine {name}")[1]
-            line = answering.fileno()
-            arguments = _module(
-                "hkos_fastpath.inference.engine", str(line), model, str(self.home.root)
-            )
-            worker = Program(
-                f"engine {name}", arguments, _environment(*_SANDBOX, *_NETWORK, *_HUB), [line]
-            )
             # A model that nobody asked for is not downloaded until somebody does.
-            groups.append(Group([worker], on_demand=None if self.config.models else answering))
+            groups.append(self._worker(f"engine {name}", "engine", model, bool(self.config.models)))
+        if local := local_embedder(self.config):
+            groups.append(self._worker("embedder", "encoder", local, at_once=False))
         return groups
 
     def reader(self, listener: socket.socket) -> Group:
@@ -103,6 +101,13 @@ class Plan:
         arguments = _module("hkos.reader", str(listener.fileno()), str(self.home.root))
         return Group([Program("reader", arguments, _environment(*_SANDBOX), passed, rules)])
 
+    def _worker(self, name: str, package: str, model: str, at_once: bool) -> Group:
+        answering = self._line(name)[1]
+        line, module = answering.fileno(), f"hkos_fastpath.inference.{package}"
+        arguments = _module(module, str(line), model, str(self.home.root))
+        worker = Program(name, arguments, _environment(*_SANDBOX, *_NETWORK, *_HUB), [line])
+        return Group([worker], on_demand=None if at_once else answering)
+
     def _kernel_process(self, name: str, ready_fd: int) -> Program:
         services, secrets = MODES[self.mode].processes[name], {}
         descriptors: dict[str, int] = {}
@@ -111,6 +116,7 @@ class Plan:
         lines = ["spawner"] if "tools" in services else []
         if "inference" in services:
             lines += [f"engine {model}" for model in self._embedded()]
+            lines += ["embedder"] if local_embedder(self.config) else []
             secrets = provider_keys(self.config)
         server_secrets = server_keys(self.config) if "tools" in services else {}
         descriptors |= {line: self._line(line)[0].fileno() for line in lines}
@@ -119,16 +125,17 @@ class Plan:
         cache_secret = _cache_secret(self.home) if "inference" in services else b""
         hook = webhook(self.config) if "inference" in services else None
         core_only, port = services[-1] in CORE, self.doors["http"].getsockname()[1]
+        mark = _embedder_mark(self.config)
 
         def boot() -> bytes:
-            held = secrets, descriptors, cache_secret, server_secrets, hook, port
+            held = secrets, descriptors, cache_secret, server_secrets, hook, port, mark
             settings = msgpack.encode(None if core_only else Settings(self.config, *held))
             rules = policy.build(self.config)
             told = Boot(self.mode, name, str(self.home.root), rules, ready_fd, Raw(settings))
             return msgpack.encode(told)
 
         environment = _environment() if core_only else _environment(*_SANDBOX, *_NETWORK)
-        environment |= _ALLOCATOR
+        environment |= _ALLOCATOR | (_SEARCH if "context" in services else {})
         passed = [ready_fd, *descriptors.values()]
         return Program(name, _module("hkos.process"), environment, passed, boot)
 
@@ -142,6 +149,23 @@ class Plan:
         if name not in self._lines:
             self._lines[name] = dial.make_line()
         return self._lines[name]
+
+
+def local_embedder(config: Config) -> str | None:
+    """The model that memory's vectors come from, if it runs on this host."""
+    if config.memory.vectors and not config.memory.server and encoder.installed():
+        return config.memory.model or encoder.DEFAULT_MODEL
+    return None
+
+
+def _embedder_mark(config: Config) -> str:
+    if local := local_embedder(config):
+        model = encoder.identity(local)
+    elif config.memory.vectors and (server := config.memory.server):
+        model = f"{server} {config.models[server].model}"
+    else:
+        return ""
+    return hashlib.sha256(f"{model} {config.memory.text_prefix}".encode()).hexdigest()[:12]
 
 
 def _cache_secret(home: Home) -> bytes:

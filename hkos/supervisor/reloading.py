@@ -34,6 +34,7 @@ def needs_restart(old: Config, new: Config) -> list[str]:
 
     def launched(config: Config) -> dict[str, object]:
         tables: dict[str, object] = {f"[kernel] {k}": getattr(config.kernel, k) for k in BOOT_KEYS}
+        tables["[memory]"] = config.memory
         tables |= {f"[models.{name}]": model for name, model in config.models.items()}
         return tables | {f"[mcp.{name}]": replace(s, pack=None) for name, s in config.mcp.items()}
 

@@ -12,7 +12,18 @@ from msgspec.structs import replace
 from hkos_policies import packs
 from hkos_policies.policy import build
 from hkos_policies.problems import ConfigError, at, unknown
-from hkos_policies.schema import Agent, Config, Domain, Kernel, Mcp, Model, Share, Table, Tool
+from hkos_policies.schema import (
+    Agent,
+    Config,
+    Domain,
+    Kernel,
+    Mcp,
+    Memory,
+    Model,
+    Share,
+    Table,
+    Tool,
+)
 
 T = TypeVar("T", bound=Table)
 
@@ -62,7 +73,9 @@ def parse(text: str, folder: Path) -> Config:
         if kernel.approval_webhook:
             with at("approval_webhook"):
                 check_url(kernel.approval_webhook)
-    config = Config(kernel, packs=named, **sections)
+    with at("[memory]"):
+        memory = _memory(_table(document.get("memory", {}), Memory), sections["models"], folder)
+    config = Config(kernel, packs=named, memory=memory, **sections)
     if not config.domains:
         # With no domain defined, a misspelt one has no budget to slip out of.
         config = replace(config, domains={a.domain: Domain() for a in config.agents.values()})
@@ -87,6 +100,20 @@ def _section(section: str, entries: object, folder: Path) -> dict[str, Any]:
                 raise ConfigError("a name is up to 64 letters, digits, _ and -")
             tables[name] = _settle(_table(entry, kind), folder)
     return tables
+
+
+def _memory(memory: Memory, models: dict[str, Model], folder: Path) -> Memory:
+    if memory.model and memory.server:
+        raise ConfigError("give either model or server")
+    if memory.server:
+        with at("server"):
+            if memory.server not in models:
+                raise unknown("model", memory.server, models)
+            if not models[memory.server].url or models[memory.server].api == "messages":
+                raise ConfigError("name a model that has a url, and speaks the OpenAI API")
+    if memory.model and memory.model.startswith((".", "/", "~")):
+        return replace(memory, model=_existing(folder, memory.model))
+    return memory
 
 
 def _refuse_strangers(entry: dict[str, Any], kind: type[Table]) -> None:

@@ -141,6 +141,17 @@ class Mcp(Table, frozen=True):
     memory_mb: Positive = 1024
 
 
+class Memory(Table, frozen=True):
+    vectors: bool = True
+    model: Text | None = None
+    """A hub id or a folder."""
+    server: Text | None = None
+    """One of `[models]`, in place of a local model."""
+    query_prefix: str = ""
+    text_prefix: str = ""
+    index_mb: Positive = 1024
+
+
 class Config(Table, frozen=True):
     kernel: Kernel = Kernel()
     models: dict[str, Model] = {}
@@ -149,3 +160,4 @@ class Config(Table, frozen=True):
     tools: dict[str, Tool] = {}
     mcp: dict[str, Mcp] = {}
     packs: list[Text] = []
+    memory: Memory = Memory()

@@ -11,7 +11,7 @@ from hkos.abi.chat import Reply
 from hkos.abi.errors import Unavailable
 from hkos.router import Router
 from hkos_fastpath.calls import Answer, Count, Events, Generate, Pass, Progress, Retune
-from hkos_fastpath.inference import attempts
+from hkos_fastpath.inference import attempts, vectorizing
 from hkos_fastpath.inference.backend import Backend
 from hkos_fastpath.inference.embeddings import Embeddings
 from hkos_fastpath.inference.engine.client import Engine
@@ -22,6 +22,7 @@ from hkos_fastpath.inference.servers.server import Servers
 from hkos_fastpath.inference.twins import Feed, Twins
 from hkos_fastpath.inference.upstream import Upstream
 from hkos_fastpath.line import Line
+from hkos_fastpath.memory.calls import Vectorize
 from hkos_fastpath.settings import Settings
 from hkos_policies.policy import Tenancy, models, tenancy
 from hkos_policies.schema import Model
@@ -44,6 +45,12 @@ class Inference:
         self._embeddings = Embeddings(self._relay, settings.config.kernel.window_ms / 1000)
         router.serve({Count: self.count, Generate: self.generate, Pass: self.relay}, to=["gate"])
         router.serve({Retune: self.retune}, to=["gate"])
+        self._memory_server, line = (
+            settings.config.memory.server,
+            settings.descriptors.get("embedder"),
+        )
+        self._encoder = Engine(Line(socket.socket(fileno=line))) if line else None
+        router.serve({Vectorize: self.vectorize}, to=["context"])
 
     async def retune(self, call: Retune) -> None:
         self._tune(call.tenancy)
@@ -75,6 +82,15 @@ class Inference:
         key = call.domain, call.model, call.path, call.body, *sorted(call.headers.items())
         tell = partial(self._tell, call.call)
         return self._answers.run(key, call.priority, partial(self._relay, call), tell)
+
+    async def vectorize(self, call: Vectorize) -> list[list[float]]:
+        if server := self._memory_server:
+            send = partial(self._embeddings.embed, on_dispatch=lambda: None)
+            name = self._models[server].model or server
+            return await vectorizing.from_server(send, server, name, call)
+        if not self._encoder:
+            raise Unavailable("there is no embedding model")
+        return await self._encoder.embed(call.texts)
 
     async def _relay(self, call: Pass, feed: Feed[Part] | None = None) -> Answer:
         pool = self._pools[call.model]

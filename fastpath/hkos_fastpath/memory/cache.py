@@ -7,6 +7,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from hkos.abi.core import Value
+from hkos.abi.errors import Conflict, Denied
 from hkos.abi.policy import covers
 from hkos.router import Router
 from hkos_fastpath.calls import Forget, Get, Put, PutBack, Walk
@@ -48,16 +49,19 @@ class Cache:
                 self._replace(key, value)
 
     async def put(self, call: Put) -> Value:
-        write, value = call.write, None
+        write, value, refused = call.write, None, False
         self._replace(write.key, None)
         self._filler[write.key] = call
         try:
             written = await self._router.call(write)
             value = replace(written, json=write.json, about=write.about)
+        except (Conflict, Denied):
+            refused = True  # After any other failure, the write may yet have been made.
+            raise
         finally:
             alone = self._filler.get(write.key) is call
             self._replace(write.key, value if alone and write.json else None)
-            for watch in self.watchers:
+            for watch in () if refused else self.watchers:
                 watch(write.key, value)
         return written
 

@@ -8,40 +8,22 @@ model to serve it stays up, so that callers learn why.
 import logging
 import socket
 import sys
-import time
 from pathlib import Path
 
 from hkos.abi.errors import Unavailable
 from hkos_fastpath.inference.engine import lifeline, models
 from hkos_fastpath.inference.engine.fetcher import fetch_apart
-from hkos_fastpath.inference.engine.messages import Refused
 from hkos_fastpath.inference.engine.switchboard import Switchboard
-from hkos_sandbox import selfconfine
-
-RETRY_S = 30
+from hkos_fastpath.inference.engine.worker import confine, insist
 
 
 def main(line: socket.socket, model: str, hide: list[str]) -> None:
     lifeline.hold()
     switchboard = Switchboard(line)
+    folder = insist(switchboard, lambda: fetch_apart(model))
+    confine([folder], hide)
     while True:
-        try:
-            folder = fetch_apart(model)
-            break
-        except Unavailable as error:
-            refuse(switchboard, error)
-    confine(folder, hide)
-    while True:
-        try:
-            serve(switchboard, folder)
-        except Unavailable as error:
-            refuse(switchboard, error)
-
-
-def confine(folder: Path, hide: list[str]) -> None:
-    files = selfconfine.restrict_files(read=[str(folder)], write=[], hide=hide)
-    if not selfconfine.restrict_calls(network=False) or files == "none":
-        logging.warning("this host cannot fully confine the engine; see hkos doctor")
+        insist(switchboard, lambda: serve(switchboard, folder))
 
 
 def serve(switchboard: Switchboard, folder: Path) -> None:
@@ -60,18 +42,6 @@ def serve(switchboard: Switchboard, folder: Path) -> None:
                 switchboard.wait()
     except Unavailable as error:
         logging.error("%s", error)
-
-
-def refuse(switchboard: Switchboard, error: Unavailable) -> None:
-    """Answer with `error` until a call comes late enough to deserve another attempt."""
-    logging.error("%s", error)
-    retry_at = time.monotonic() + RETRY_S
-    while True:
-        switchboard.wait()
-        if time.monotonic() >= retry_at:
-            return
-        for call, _ in switchboard.requests():
-            call.send(Refused(error.refusal()))
 
 
 if __name__ == "__main__":

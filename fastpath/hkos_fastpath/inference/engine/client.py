@@ -15,7 +15,7 @@ from hkos_fastpath.inference.engine.messages import Counted, Finished, Piece, Re
 from hkos_fastpath.inference.scheduling.job import Job
 from hkos_fastpath.line import Connection, Line
 
-Last = TypeVar("Last", Counted, Finished)
+Last = TypeVar("Last", Counted, Finished, messages.Embedded)
 
 
 class Engine:
@@ -45,9 +45,12 @@ class Engine:
             ticket = Ticket(job.domain, self._weights.get(job.domain, 1), job.task, job.priority)
         return (await self._call(messages.Generate(prompt, ticket), Finished, progress, job)).reply
 
+    async def embed(self, texts: list[str]) -> list[list[float]]:
+        return (await self._call(messages.Embed(texts), messages.Embedded)).vectors
+
     async def _call(
         self,
-        request: messages.Request,
+        request: messages.Request | messages.Embed,
         last: type[Last],
         progress: Progress | None = None,
         job: Job | None = None,

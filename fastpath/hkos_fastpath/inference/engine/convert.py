@@ -1,15 +1,13 @@
 """Turns a folder of safetensors into one GGUF file with 8-bit weights, without torch."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import gguf
-import numpy as np
 from msgspec import Struct, json
-from numpy.typing import NDArray
 
 from hkos.abi.errors import Unavailable
+from hkos_fastpath.inference.engine.safetensors import tensors
 
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -17,7 +15,6 @@ ARCHITECTURES = {
     "qwen3": gguf.MODEL_ARCH.QWEN3,
 }
 Q8 = gguf.GGMLQuantizationType.Q8_0
-Weights = NDArray[np.float32]
 
 
 class Config(Struct, frozen=True):
@@ -134,7 +131,8 @@ def _add_weights(writer: gguf.GGUFWriter, config: Config, folder: Path) -> None:
     rotary = {"q_proj": config.num_attention_heads, "k_proj": config.kv_heads}
     if not (files := sorted(folder.glob("*.safetensors"))):
         raise Unavailable("it has no safetensors weights")
-    for name, weights in (tensor for file in files for tensor in _tensors(file)):
+    for tensor in (tensor for file in files for tensor in tensors(file)):
+        name, weights = tensor.name, tensor.whole()
         if not (renamed := names.get_name(name, try_suffixes=(".weight", ".bias"))):
             raise Unavailable(f"its tensor {name} is unknown")
         if config.model_type == "llama" and (heads := rotary.get(name.split(".")[-2])):
@@ -145,20 +143,6 @@ def _add_weights(writer: gguf.GGUFWriter, config: Config, folder: Path) -> None:
             writer.add_tensor(renamed, weights)
         else:
             writer.add_tensor(renamed, gguf.quantize(weights, Q8), raw_dtype=Q8)
-
-
-def _tensors(file: Path) -> Iterator[tuple[str, Weights]]:
-    """Read by hand, since the safetensors package has no bfloat16 for numpy."""
-    content = np.memmap(file, mode="r")
-    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-    header = json.decode(content[8:start].tobytes())
-    header.pop("__metadata__", None)
-    for name, entry in header.items():
-        if entry["dtype"] not in ("BF16", "F16", "F32"):
-            raise Unavailable(f"its tensor {name} is already quantised, as {entry['dtype']}")
-        raw = content[start:][slice(*entry["data_offsets"])]
-        weights = gguf.dequantize(np.asarray(raw), gguf.GGMLQuantizationType[entry["dtype"]])
-        yield name, weights.reshape(entry["shape"])
 
 
 def _read(file: Path) -> dict[str, Any]:

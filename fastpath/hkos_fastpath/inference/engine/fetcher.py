@@ -1,5 +1,6 @@
 """Fetches a model in another process, whose threads and sockets the worker does not inherit."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,14 +11,21 @@ from hkos_fastpath.inference.engine import lifeline, models
 
 def fetch_apart(model: str) -> Path:
     if not models.is_cached(model):
-        command = [sys.executable, "-P", "-m", __name__, model]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-            # Not `communicate`, which would close the child's lifeline.
-            assert child.stdout
-            cause = child.stdout.read().decode(errors="replace").strip()
-            if status := child.wait():
-                raise Unavailable(cause or f'fetching model "{model}" crashed with status {status}')
+        run_apart(__name__, model)
     return models.location(model)
+
+
+def run_apart(module: str, model: str) -> str:
+    """What it printed. If it fails, that is the cause."""
+    command = [sys.executable, "-P", "-m", module, model]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        # Not `communicate`, which would close the child's lifeline.
+        assert child.stdout
+        said = child.stdout.read().strip()
+        if status := child.wait():
+            cause = said.decode(errors="replace")
+            raise Unavailable(cause or f'fetching model "{model}" crashed with status {status}')
+    return os.fsdecode(said)
 
 
 if __name__ == "__main__":

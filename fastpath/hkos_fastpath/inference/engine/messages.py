@@ -28,6 +28,16 @@ class Generate(Struct, frozen=True, tag=True):
     """With one, any number of `YIELD` and `RESUME` frames may follow."""
 
 
+class Embed(Struct, frozen=True, tag=True):
+    """The one request that the embedding model's worker takes."""
+
+    texts: list[str]
+
+
+class Embedded(Struct, frozen=True, tag=True):
+    vectors: list[list[float]]
+
+
 class Counted(Struct, frozen=True, tag=True):
     tokens: int
 
@@ -46,7 +56,7 @@ class Refused(Struct, frozen=True, tag=True):
 
 
 Request = Count | Generate
-Answer = Counted | Piece | Finished | Refused
+Answer = Counted | Piece | Finished | Embedded | Refused
 
 requests: msgpack.Decoder[Request] = msgpack.Decoder(Request)
 answers: msgpack.Decoder[Answer] = msgpack.Decoder(Answer)

@@ -7,8 +7,9 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 import openvino  # noqa: E402
 import openvino_genai as genai  # noqa: E402
+from openvino import opset15 as op  # noqa: E402
 
-__all__ = ["cause", "genai", "openvino"]
+__all__ = ["cause", "genai", "op", "openvino"]
 
 
 def cause(fault: Exception) -> str:

@@ -1,0 +1,1 @@
+"""The local embedding model, which runs in a confined worker of its own."""
