@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from msgspec import ValidationError, convert, to_builtins
 from msgspec.structs import replace
 
-from hkos_policies import packs
+from hkos_policies import packs, paging
 from hkos_policies.policy import build
 from hkos_policies.problems import ConfigError, at, unknown
 from hkos_policies.schema import (
@@ -142,6 +142,8 @@ def _table(entry: object, kind: type[T]) -> T:
 
 def _settle(entry: Table, folder: Path) -> Table:
     """Check what a type cannot, and anchor paths to the file's own folder."""
+    if isinstance(entry, Agent):
+        entry = paging.settle(entry, folder)
     match entry:
         case Tool(python=str(), command=[_, *_]):
             raise ConfigError("give either python or command")

@@ -15,6 +15,7 @@ Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")]
 ServerKind = Literal["vllm", "sglang", "llama", "openai", "anthropic", "other"]
 
 TOOL_TIMEOUT_S = 30
+EVICTIONS = "utility", "weighted-lru", "lru", "fifo", "lfu", "clock"
 
 
 class Table(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -73,6 +74,14 @@ class Domain(Budgeted, frozen=True):
     """By default, its users."""
 
 
+class Plugin(Table, frozen=True):
+    """What the loader makes of `"FILE.py:FUNCTION"`, since the fast path cannot read the file."""
+
+    path: str
+    function: str
+    source: str
+
+
 class Agent(Budgeted, frozen=True):
     domain: str = "default"
     tools: list[Text] = []
@@ -80,6 +89,9 @@ class Agent(Budgeted, frozen=True):
     provider_tools: list[Text] = []
     priority: Priority = "normal"
     context_budget: Positive | None = None
+    context_target: Positive | Literal["auto"] | None = None
+    eviction: str | Plugin = "utility"
+    eviction_batch: Annotated[float, Meta(ge=0, le=0.9)] = 0
     time_budget: float | str | None = None
     approval_wait: float | str | None = None
     observe: bool = False
