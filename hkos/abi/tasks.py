@@ -12,6 +12,9 @@ UNTRUSTED, CONFIDENTIAL = "untrusted", "confidential"
 PAUSED = "paused"
 """The `id` of the `Unavailable` that a paused task gets in place of a tool."""
 
+AT_MCP = "calls at /mcp"
+"""The goal of the task that takes a key's calls there, when they name no task of their own."""
+
 Labels = dict[str, str]
 """Each label, such as `untrusted`, with the call that brought it in."""
 

@@ -44,6 +44,11 @@ def split(rule: Tool | None, text: str, failed: bool) -> Split:
     return parts
 
 
+def unwrapped(text: str) -> list[Any]:
+    """The JSON documents in a result, or its plain text."""
+    return [each for each, _ in _unwrapped(text, False, MAX_WRAPPINGS, documents.parse_json)]
+
+
 def texts(value: Any) -> Iterator[str]:
     """Every key, string and number in `value`."""
     stack = [value]

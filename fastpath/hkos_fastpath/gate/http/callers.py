@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from hkos.abi import syscalls
 from hkos.abi.errors import Denied
+from hkos.abi.tasks import AT_MCP
 from hkos_fastpath.background import Background
 from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.gate import Gate
@@ -26,7 +27,6 @@ MAX_TASKS_PER_KEY = 2000
 """Past this, the task that has been idle longest is closed early."""
 REMEMBERED_CONVERSATIONS = 20_000
 MAX_NAME_CHARS = 256
-AT_MCP = "calls at /mcp"
 STANDING = "requests that belong to no other task"
 
 

@@ -3,8 +3,9 @@
 import re
 from typing import TYPE_CHECKING
 
+from hkos.abi.tasks import AT_MCP
 from hkos_fastpath.gate.gate import Gate
-from hkos_fastpath.gate.http.callers import AT_MCP, Caller, task_name
+from hkos_fastpath.gate.http.callers import Caller, task_name
 from hkos_fastpath.gate.http.exchange import Exchange, Rejected
 from hkos_fastpath.tools.mcp.loading import load
 from hkos_policies.schema import Config

@@ -15,12 +15,12 @@ from msgspec import ValidationError, convert, json
 
 from hkos.abi import syscalls
 from hkos.abi.errors import Invalid, KernelError
-from hkos.abi.tasks import UNTRUSTED
+from hkos.abi.tasks import AT_MCP, UNTRUSTED
 from hkos_fastpath.calls import Advanced, Listing
 from hkos_fastpath.gate.calling import Visit
 from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.gate import Gate, Work
-from hkos_fastpath.gate.http.callers import AT_MCP, Caller
+from hkos_fastpath.gate.http.callers import Caller
 from hkos_fastpath.gate.tooling import Json
 from hkos_fastpath.tools.mcp import names
 from hkos_policies.policy import server_of
