@@ -51,7 +51,7 @@ def _supposed(options: Namespace) -> Explanation:
     state, mark, notes = State(()), trial.TRIAL, _caveats(config, tool)
     if has_log(home):
         with reading(home) as reader:
-            state = State(reader.records())
+            state = reader.state()
             mark = trial.fingerprint(state, reader, agent, tool, text, now_ns)
             if state.admission.policy != rules:
                 notes.append("this file is not the policy in force; hkos reload makes it so")

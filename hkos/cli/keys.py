@@ -27,7 +27,7 @@ def show(options: Namespace) -> None:
         {
             "id": key.id,
             "agent": key.agent,
-            "created": clock(key.created_ns),
+            "created": key.created_ns and clock(key.created_ns),
             "holder": user(key.uid),
             # It would work again if the policy took its agent or its holder back.
             "state": "live" if key.works else "lapsed",

@@ -31,7 +31,7 @@ def ps(options: Namespace) -> None:
             "domain": each.domain,
             "state": each.state,
             "priority": each.priority,
-            "started": clock(each.started_ns),
+            "started": each.started_ns and clock(each.started_ns),
             "tokens": each.tokens,
             "risk": each.risk,
             "labels": each.labels,

@@ -62,7 +62,8 @@ def _confine(home: Home) -> None:
     for kind, most in ((resource.RLIMIT_CPU, CPU_S), (resource.RLIMIT_DATA, MEMORY_BYTES)):
         if not 0 <= resource.getrlimit(kind)[1] <= most:
             resource.setrlimit(kind, (most, most))
-    needed = home.audit, home.payloads, home.keys, home.witness, home.links
+    needed = [home.audit, home.payloads, home.keys, home.witness, home.links]
+    needed += [folder for folder in (home.snapshots, home.index) if folder.exists()]
     selfconfine.restrict_files(read=list(map(str, needed)), write=[], hide=[str(home.root)])
     selfconfine.restrict_calls(network=False)
 

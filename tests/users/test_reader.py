@@ -43,7 +43,7 @@ def request(kind, **fields):
         (wire.frame(b"\x93\x01\xa3Log" + b"\x91" * 60_000), "must be [id, kind, body]"),
         ((MAX_REQUEST_BYTES + 1).to_bytes(4), "past the limit"),
         (request("Reload"), "not a call"),
-        (request("Log", task=7), "malformed Log"),
+        (request("Log", selection=7), "malformed Log"),
     ],
     ids=["nonsense", "deep", "large", "unknown", "mistyped"],
 )

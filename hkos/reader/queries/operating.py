@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Literal
 
 from msgspec import Struct, ValidationError, convert
+from msgspec.structs import replace
 
 from hkos.abi import records as ev
 from hkos.abi.errors import Invalid
@@ -12,9 +13,10 @@ from hkos.abi.policy import SCALE, Limits, Unit
 from hkos.abi.syscalls import PRIORITIES
 from hkos.abi.tasks import Task
 from hkos.reader.queries import Query
-from hkos_userland.forensics import pending, suspensions
+from hkos_userland.forensics import pending, suspensions, usage
 from hkos_userland.forensics.balances import Balance
 from hkos_userland.forensics.explanation import Explanation
+from hkos_userland.forensics.selection import Selection
 from hkos_userland.forensics.view import View
 
 
@@ -30,7 +32,8 @@ class Running(Struct, frozen=True):
     domain: str
     state: Literal["running", "paused"]
     priority: str
-    started_ns: int
+    started_ns: int | None
+    """None, like all that its first record would say, once that is retired."""
     tokens: int
     risk: float
     labels: list[str]
@@ -43,6 +46,10 @@ class Tasks(Query[tuple[list[Running], list[str]]], frozen=True):
     """The live tasks, and the agents that are in observe mode."""
 
     def rows(self, view: View) -> Iterator[tuple[list[Running], list[str]]]:
+        tasks = view.tasks()
+        live = Selection(tasks=tuple(task.id for task in tasks), kinds=usage.SPENDING)
+        spent = usage.by_task(view.records(live))
+        starts = {r.task: r for _, r in view.records(replace(live, kinds=("TaskStarted",)))}
         found = [
             Running(
                 id=task.id,
@@ -51,14 +58,15 @@ class Tasks(Query[tuple[list[Running], list[str]]], frozen=True):
                 domain=task.domain,
                 state="paused" if task.paused else "running",
                 priority=PRIORITIES[task.priority],
-                started_ns=start.at_ns,
-                tokens=spent["tokens"],
-                risk=spent["risk"] / SCALE,
+                started_ns=start.at_ns if start else None,
+                tokens=spent[task.id]["tokens"],
+                risk=spent[task.id]["risk"] / SCALE,
                 labels=list(task.labels),
-                uid=start.uid,
+                uid=start.uid if start else None,
                 launched=_launched(view, start),
             )
-            for task, start, spent in view.tasks()
+            for task in tasks
+            for start in [starts.get(task.id)]
         ]
         yield found, view.observed()
 
@@ -67,7 +75,7 @@ class OneTask(Query[Task], frozen=True):
     id: str
 
     def rows(self, view: View) -> Iterator[Task]:
-        if not (found := [task for task, _, _ in view.tasks() if task.id == self.id]):
+        if not (found := [task for task in view.tasks() if task.id == self.id]):
             raise Invalid(f"no live task is called {self.id}; see hkos ps")
         yield from found
 
@@ -75,7 +83,7 @@ class OneTask(Query[Task], frozen=True):
 class Key(Struct, frozen=True):
     id: str
     agent: str
-    created_ns: int
+    created_ns: int | None
     uid: int | None
     works: bool
 
@@ -84,9 +92,14 @@ class Keys(Query[Key], frozen=True):
     """But for those of runs, which nobody holds."""
 
     def rows(self, view: View) -> Iterator[Key]:
-        for key, made, works in view.keys():  # noqa: SIM118 - it is no dict
-            if not key.run:
-                yield Key(key.key, key.agent, made.at_ns, made.uid, works)
+        keys = {key.key: (key, works) for key, works in view.keys() if not key.run}  # noqa: SIM118
+        made = {
+            record.event.key: (record.at_ns, record.uid)
+            for _, record in view.records(Selection(kinds=("KeyCreated",)))
+            if isinstance(record.event, ev.KeyCreated) and record.event.key in keys
+        }
+        for id, (key, works) in keys.items():
+            yield Key(id, key.agent, *made.get(id, (None, None)), works)
 
 
 class Balances(Query[Balance], frozen=True):
@@ -134,12 +147,11 @@ class Explain(Query[Explanation | None], frozen=True):
 
 class Suspensions(Query[suspensions.Suspension], frozen=True):
     def rows(self, view: View) -> Iterator[suspensions.Suspension]:
-        view.unfiltered("review changed tools")
-        return suspensions.waiting(view.records(), view.payloads)
+        return view.suspensions()
 
 
-def _launched(view: View, start: ev.Record) -> Launched:
-    if start.uid is not None:
+def _launched(view: View, start: ev.Record | None) -> Launched:
+    if start and start.uid is not None:
         with suppress(ValidationError):  # The launcher's own word, and it may be anything.
             return convert(view.payloads(start)["goal"], Launched)
     return Launched()

@@ -10,7 +10,7 @@ from hkos.abi.origins import Origin
 from hkos.abi.policy import SCALE
 from hkos_tcb.admission import Effect
 from hkos_tcb.holds import WHY, Hold
-from hkos_userland.forensics.source import Source
+from hkos_userland.forensics.source import Missing, Source
 from hkos_userland.forensics.state import State
 
 
@@ -61,6 +61,7 @@ def approval(
     limits, short = state.limits_now(record.agent, terms.limits), shortfalls(hold, state, now_ns)
     limits = {level: limit for level, limit in limits.items() if shown(level) or level in short}
     room = state.admission.risk.tightest(limits, now_ns)
+    origins = payloads.get("origins", [])
     return Approval(
         id=record.call,
         state="waiting" if hold.approved is None else "approved" if hold.approved else "denied",
@@ -77,7 +78,7 @@ def approval(
         level=room[1] if room else None,
         held_ns=record.at_ns,
         expires_ns=terms.expires_ns,
-        origins=convert(payloads.get("origins", []), list[Origin]),
+        origins=[] if isinstance(origins, Missing) else convert(origins, list[Origin]),
         appeal=payloads.get("appeal"),
     )
 

@@ -1,78 +1,74 @@
-"""Reads a log, checking it on the way. The kernel may be up or down."""
+"""Reads the log of a state folder, checking it on the way. The kernel may be up or down."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
-
-from msgspec import Struct
+from itertools import islice
 
 from hkos.abi.errors import Invalid, KernelError
 from hkos.home import Home
-from hkos_tcb.chain import Checkpoint as Checkpoint
-from hkos_tcb.chain import Corrupt
+from hkos_tcb import snapshots
+from hkos_tcb.chain import Checkpoint, Corrupt
 from hkos_tcb.store import Store
-from hkos_tcb.vault import Vault
+from hkos_tcb.vault import Erased, Vault
+from hkos_userland.forensics.index.search import Index
 from hkos_userland.forensics.selection import ALL, Numbered, Selection
-from hkos_userland.forensics.source import Source
+from hkos_userland.forensics.source import Gone, Missing, Source
 from hkos_userland.forensics.state import State
-
-
-class Verified(Struct, frozen=True):
-    records: int
-    unsigned: int
-    """Records after the checkpoint. A cut among these would go unseen."""
-    torn_bytes: int
-    witness: str
-    payloads: int | None
+from hkos_userland.forensics.verification import Verified, verify
 
 
 class Reader(Source):
-    def __init__(self, home: Home, witness: Path | None = None, key: Path | None = None) -> None:
-        self._home, self._witness, self._key = home, witness, key
+    def __init__(self, home: Home) -> None:
+        self._home = home
 
     def checkpoint(self) -> Checkpoint:
-        return Store(self._home, self._witness, self._key).checkpoint()
+        return Store(self._home).checkpoint()
+
+    def retired(self) -> int:
+        return self._index.start.length
 
     def records(self, selection: Selection = ALL) -> Iterator[Numbered]:
-        store = Store(self._home, self._witness, self._key)
-        return selection.among(enumerate(store.records(), 1))
+        return self._index.records(selection)
 
     def state(self, at: int | None = None) -> State:
-        return State(self.records(Selection(last=at)))
+        if at is not None and (at := at or self.retired()) < self.retired():
+            raise Invalid(f"record {at} is retired; the oldest state is after {self.retired()}")
+        start = snapshots.load(store := Store(self._home), at)
+        rest = islice(store.records(), None if at is None else at - start.chain.length)
+        return State(enumerate(rest, start.chain.length + 1), start)
 
     def plain(self, reference: str) -> bytes:
         try:
-            return self._vault.unseal(reference)
+            return self._unseal(reference)
         except Corrupt:
             # A live kernel may have made the key, or begun the file, since they were listed.
             del self._vault
-            return self._vault.unseal(reference)
+            return self._unseal(reference)
 
     def verify(self, *, payloads: bool = False) -> Verified:
-        """Raises Corrupt, naming the first record that is wrong."""
-        store = Store(self._home, self._witness, self._key)
-        signed = store.checkpoint()
-        for _ in store.chain.follow(store.segments().lines(), signed):
-            pass
-        length, opened = store.chain.length, self._verify_payloads() if payloads else None
-        return Verified(
-            length, length - signed.length, store.chain.torn_bytes, str(store.witness), opened
-        )
+        return verify(self._home, payloads=payloads)
 
-    def _verify_payloads(self) -> int:
-        count = 0
-        for seq, record in self.records():
-            try:
-                self.payloads(record)
-            except Corrupt as error:
-                raise Corrupt(f"record {seq}: {error}") from None
-            count += sum(map(len, record.sealed.values()))
-        return count
+    @cached_property
+    def _index(self) -> Index:
+        return Index(self._home)
 
     @cached_property
     def _vault(self) -> Vault:
         return Vault(self._home)
+
+    def _unseal(self, reference: str) -> bytes:
+        vault = self._vault
+        try:
+            return vault.unseal(reference)
+        except Erased:
+            raise Gone(Missing.ERASED) from None
+        except Corrupt:
+            if not self._home.keys.exists():
+                raise Gone(Missing.LOCKED) from None
+            if int(reference.split(":")[1]) < min(vault.payloads.starts, default=0):
+                raise Gone(Missing.RETIRED) from None
+            raise
 
 
 def has_log(home: Home) -> bool:
@@ -80,10 +76,16 @@ def has_log(home: Home) -> bool:
 
 
 @contextmanager
-def reading(home: Home, witness: Path | None = None, key: Path | None = None) -> Iterator[Reader]:
-    if not has_log(home) and not witness:
-        raise Invalid(f"there is no log in {home.root}; hkos up starts one")
+def checking() -> Iterator[None]:
     try:
-        yield Reader(home, witness, key)
+        yield
     except Corrupt as error:
         raise KernelError(f"the log does not verify: {error}") from None
+
+
+@contextmanager
+def reading(home: Home) -> Iterator[Reader]:
+    if not has_log(home):
+        raise Invalid(f"there is no log in {home.root}; hkos up starts one")
+    with checking():
+        yield Reader(home)

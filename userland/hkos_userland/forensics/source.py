@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
 from msgspec import json
 
+from hkos.abi.errors import Invalid
 from hkos.abi.records import Record
-from hkos_tcb.chain import Checkpoint
+from hkos_tcb.chain import Checkpoint as Checkpoint
 from hkos_userland.forensics.selection import ALL, Numbered, Selection
 from hkos_userland.forensics.state import State
 
@@ -18,6 +20,8 @@ class Missing(StrEnum):
 
     ERASED = "(erased)"
     ABSENT = "(not in this bundle)"
+    RETIRED = "(retired)"
+    LOCKED = "(its key is not here)"
 
 
 class Gone(Exception):
@@ -39,10 +43,24 @@ class Source(ABC):
 
     @abstractmethod
     def state(self, at: int | None = None) -> State:
-        """As it stood after record `at`, or after the last. It is the caller's to change."""
+        """As it stood after record `at` (0: at its start), or the last. The caller's to change."""
 
     @abstractmethod
     def checkpoint(self) -> Checkpoint: ...
+
+    def retired(self) -> int:
+        """How many records have left its head."""
+        return 0
+
+    def last_by(self, at_ns: int) -> int:
+        """The number of the last record before any that is later than `at_ns`."""
+        for seq, record in self.records(Selection(since_ns=at_ns + 1)):
+            if seq == self.retired() + 1:
+                began = datetime.fromtimestamp(record.at_ns / 1e9).isoformat(" ", "seconds")
+                raise Invalid(f"that is before the log begins, with record {seq} at {began}")
+            return seq - 1
+        signed = Selection(first=self.checkpoint().length)
+        return max((seq for seq, _ in self.records(signed)), default=signed.first or 0)
 
     def payloads(self, record: Record) -> dict[str, Any]:
         """The record's payloads, opened. Only a prompt has several parts."""

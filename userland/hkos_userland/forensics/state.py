@@ -1,30 +1,36 @@
 """The kernel's state, rebuilt from the log by the core's own `apply`."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
 from hkos.abi import records as ev
 from hkos.abi.policy import Limits, Unit
-from hkos_tcb.admission import Admission
-from hkos_tcb.capabilities import Capabilities
-from hkos_tcb.ledger import Ledger
+from hkos_tcb.snapshots import Snapshot
 
 
 class State:
-    def __init__(self, records: Iterable[tuple[int, ev.Record]]) -> None:
-        self.capabilities, self.admission, self.ledger = Capabilities(), Admission(), Ledger()
-        self.began: dict[str, ev.Record] = {}
-        """The first record of each live task and each key."""
-        self.spent: dict[str, Counter[str]] = defaultdict(Counter)
-        """The `tokens` and `risk` of each live task."""
+    def __init__(
+        self,
+        records: Iterable[tuple[int, ev.Record]],
+        start: Snapshot | None = None,
+        *,
+        whole: bool = True,
+    ) -> None:
+        """If the records are not `whole`, other tasks' writes to memory are missing among them."""
+        self._core = core = start or Snapshot()
+        self._whole = whole
+        self.capabilities, self.admission = core.capabilities, core.admission
+        self.ledger = core.ledger
         for _, record in records:
             self.apply(record)
 
     def apply(self, record: ev.Record) -> None:
-        self._count(record)
-        self.capabilities.apply(record)
-        self.admission.apply(record)
-        self.ledger.apply(record)
+        if not self._whole:
+            match record.event:
+                case ev.Wrote(version=version):
+                    self.ledger.version = version - 1
+                case ev.Restored(versions=versions) if versions:
+                    self.ledger.version = min(versions.values()) - 1
+        self._core.apply(record)
 
     def levels(self, unit: Unit, wanted: Callable[[str], bool]) -> Limits:
         """Every level of the policy's agents and of the live tasks, in the domains wanted."""
@@ -38,22 +44,3 @@ class State:
         rule, live = self.capabilities.policy.agents.get(agent), self.capabilities.tasks
         own = {level: limit for level, limit in then.items() if level.removeprefix("task ") in live}
         return (rule.limits["risk"] if rule else {}) | own
-
-    def _count(self, record: ev.Record) -> None:
-        match record.event:
-            case ev.KeyCreated(key=id):
-                self.began[id] = record
-            case ev.TaskStarted():
-                self.began[record.task] = record
-            case ev.TaskEnded(tasks=tasks) | ev.KeyRevoked(tasks=tasks):
-                for task in tasks:
-                    del self.began[task]
-                    self.spent.pop(task, None)
-            case ev.Inferred() as used if record.task in self.began:
-                self.spent[record.task]["tokens"] += used.prompt_tokens + used.completion_tokens
-            case ev.Settled(outcome="committed" | "in_doubt" | "released") if (
-                record.task in self.began
-            ):
-                self.spent[record.task]["risk"] += self.admission.open[record.call].terms.risk
-            case ev.Resolved(applied=False) if record.task in self.began:
-                self.spent[record.task]["risk"] -= self.admission.doubts[record.call].terms.risk

@@ -1,11 +1,14 @@
 """MCP tools that are suspended because their definitions changed."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
 
 from hkos.abi import records as ev
+from hkos_userland.forensics.selection import Selection
+from hkos_userland.forensics.source import Missing, Source
+from hkos_userland.forensics.state import State
 
 
 class Suspension(Struct, frozen=True):
@@ -15,19 +18,15 @@ class Suspension(Struct, frozen=True):
     offered: Any
 
 
-def waiting(
-    records: Iterable[tuple[int, ev.Record]], payloads: Callable[[ev.Record], dict[str, Any]]
-) -> Iterator[Suspension]:
-    versions: dict[tuple[str, str], ev.Record] = {}
-    pinned: dict[str, str] = {}
-    offered: dict[str, str] = {}
-    for _, record in records:
-        if isinstance(event := record.event, ev.Pinned | ev.Suspended):
-            versions.setdefault((event.tool, event.digest), record)
-            offered.pop(event.tool, None)
-            (pinned if isinstance(event, ev.Pinned) else offered)[event.tool] = event.digest
-    for tool, digest in sorted(offered.items()):
-        was, now = (
-            payloads(versions[tool, each])["description"] for each in (pinned[tool], digest)
-        )
+def waiting(state: State, source: Source) -> Iterator[Suspension]:
+    for tool, digest in sorted(state.admission.suspended.items()):
+        was, now = (_described(source, tool, d) for d in (state.admission.pinned[tool], digest))
         yield Suspension(tool, digest, was, now)
+
+
+def _described(source: Source, tool: str, digest: str) -> Any:
+    for _, record in source.records(Selection(tool=tool, kinds=("Pinned", "Suspended"))):
+        versioned = isinstance(record.event, ev.Pinned | ev.Suspended) and record.event
+        if versioned and versioned.digest == digest and "description" in record.sealed:
+            return source.payloads(record)["description"]
+    return Missing.RETIRED

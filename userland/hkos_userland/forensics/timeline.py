@@ -13,9 +13,7 @@ def describe(record: ev.Record, payloads: Callable[[ev.Record], dict[str, Any]])
     """The result holds agents' text as it is. Make it inert before it is shown."""
 
     def brief(name: str) -> str:
-        value = payloads(record).get(name)
-        text = value if isinstance(value, str) else json.encode(value).decode()
-        return text if len(text) <= 200 else text[:199] + "…"
+        return shortened(payloads(record).get(name))
 
     def note() -> str:
         return f": {text}" if (text := brief("note")) else ""
@@ -30,6 +28,20 @@ def describe(record: ev.Record, payloads: Callable[[ev.Record], dict[str, Any]])
             return f"in {boot.mode} mode{cut if boot.unclean else ''}{_observed(boot.policy)}"
         case ev.Reloaded(policy=policy):
             return f"{len(policy.agents)} agents, {len(policy.tools)} tools{_observed(policy)}"
+        case ev.Rotated(key=key):
+            return f"checkpoints are now signed by the key {key}"
+        case ev.Erased(slots=slots, tasks=tasks):
+            return (
+                f"the payloads of {', '.join(tasks)}" if tasks else f"{len(slots)} keys destroyed"
+            )
+        case ev.Retired(length=length):
+            return f"records 1 to {length} may leave the state folder"
+        case ev.Recovered():
+            return "from a backup, which may lack effects that ran; new ones are held"
+        case ev.Reconciled():
+            return "effects are no longer held for the restored backup"
+        case ev.Listed(what=what):
+            return what
         case ev.KeyCreated(key=key, agent=agent, run=run):
             return f"{key} for {agent}" + (f", for run {run} alone" if run else "")
         case ev.KeyRevoked(key=key, tasks=tasks):
@@ -92,6 +104,11 @@ def describe(record: ev.Record, payloads: Callable[[ev.Record], dict[str, Any]])
         case ev.Refused(code=code):
             return f"{code}: {brief('reason')}"
     return ""
+
+
+def shortened(value: Any) -> str:
+    text = value if isinstance(value, str) else json.encode(value).decode()
+    return text if len(text) <= 200 else text[:199] + "…"
 
 
 def _observed(policy: Policy) -> str:

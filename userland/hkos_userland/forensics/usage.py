@@ -1,4 +1,4 @@
-"""What each agent has really used."""
+"""What each agent and each task has really used."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -19,6 +19,25 @@ class Usage:
         """A sliding day touches up to 25 hours of the clock."""
         hours = self.hourly[unit]
         return max((sum(hours[first + n] for n in range(25)) for first in hours), default=0)
+
+
+SPENDING = "Inferred", "Reserved", "Settled", "Resolved"
+"""The events that `by_task` counts."""
+
+
+def by_task(records: Iterable[tuple[int, ev.Record]]) -> defaultdict[str, Counter[Unit]]:
+    spent, prices = defaultdict[str, Counter[Unit]](Counter), dict[str, int]()
+    for _, record in records:
+        match record.event:
+            case ev.Inferred() as used:
+                spent[record.task]["tokens"] += used.prompt_tokens + used.completion_tokens
+            case ev.Reserved(risk=risk):
+                prices[record.call] = risk
+            case ev.Settled(outcome="committed" | "in_doubt" | "released"):
+                spent[record.task]["risk"] += prices.get(record.call, 0)
+            case ev.Resolved(applied=False):
+                spent[record.task]["risk"] -= prices.get(record.call, 0)
+    return spent
 
 
 def by_agent(records: Iterable[tuple[int, ev.Record]]) -> defaultdict[str, Usage]:

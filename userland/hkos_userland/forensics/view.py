@@ -4,9 +4,9 @@ All that is public here is safe to hand to that viewer. Queries get a `View` and
 """
 
 import time
-from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -17,9 +17,11 @@ from hkos.abi.policy import Limits, Unit
 from hkos.abi.tasks import Task
 from hkos_tcb.chain import Checkpoint
 from hkos_tcb.holds import Hold
-from hkos_userland.forensics import explanation, pending
+from hkos_tcb.ledger import Entry
+from hkos_userland.forensics import explanation, pending, suspensions
 from hkos_userland.forensics.balances import Balance, balances
 from hkos_userland.forensics.selection import ALL, Numbered, Selection
+from hkos_userland.forensics.sieve import Sieve
 from hkos_userland.forensics.source import Source
 from hkos_userland.forensics.state import State
 from hkos_userland.forensics.viewer import Viewer
@@ -34,13 +36,14 @@ NOT_YOURS = "the tool is not your domain's, so any table, rules and price that i
 class View:
     def __init__(self, source: Source, viewer: Viewer) -> None:
         self._source, self.viewer, self._now_ns = source, viewer, time.time_ns()
-        self.whole = source.whole
+        self.whole, self._sieve = source.whole, Sieve(source, viewer)
+        self._at: int | None = None
 
     def records(self, selection: Selection = ALL) -> Iterator[Numbered]:
         if self.viewer.operator:
             return self._source.records(selection)
-        # Chosen by what is shown, or a filter would tell a lender who called its tool.
-        return selection.among(self.viewer.sift(self._source.records()))
+        # Chosen again by what is shown, or a filter would tell a lender who called its tool.
+        return selection.among(self._sieve.sift(self._source.records(selection)))
 
     def unfiltered(self, deed: str) -> Source:
         """For operators. Anyone else is told that they may not do `deed`."""
@@ -62,19 +65,57 @@ class View:
     def observed(self) -> list[str]:
         return self.viewer.observed(self._state.capabilities.policy)
 
-    def tasks(self) -> Iterator[tuple[Task, ev.Record, Counter[str]]]:
-        """Each live task, the record of its start, and what it has spent."""
-        for task in self._state.capabilities.tasks.values():
-            if self.viewer.sees(task.domain):
-                yield task, self._state.began[task.id], self._state.spent[task.id]
+    def retired(self) -> int:
+        return self._source.retired()
 
-    def keys(self) -> Iterator[tuple[ev.KeyCreated, ev.Record, bool]]:
-        """Each key that is not revoked, the record of its making, and whether it works."""
+    def moment(self, seq: int | None, at_ns: int) -> tuple[int, int]:
+        """The record `seq` with its time, or else the last one by `at_ns` with that."""
+        if seq is None:
+            return self._source.last_by(at_ns), at_ns
+        for _, record in self.records(Selection(first=seq, last=seq)):
+            return seq, record.at_ns
+        gone = f"is retired: the log begins at {self.retired() + 1}"
+        raise Invalid(
+            f"record {seq} {gone if seq <= self.retired() else 'is not in hkos audit log'}"
+        )
+
+    def as_of(self, seq: int, at_ns: int) -> "View":
+        """One whose state is that after record `seq`, and whose clock stands at `at_ns`."""
+        view = View(self._source, self.viewer)
+        view._at, view._now_ns = seq, at_ns
+        return view
+
+    def tasks(self) -> list[Task]:
+        live = self._state.capabilities.tasks.values()
+        return [task for task in live if self.viewer.sees(task.domain)]
+
+    def keys(self) -> Iterator[tuple[ev.KeyCreated, bool]]:
+        """Each key that is not revoked, and whether it works."""
         rights = self._state.capabilities
         for key in rights.keys.values():
             rule = rights.policy.agents.get(key.agent)
             if self.viewer.sees(rule.domain if rule else ""):
-                yield key, self._state.began[key.key], rights.runs(key.holder, key.agent)
+                yield key, rights.runs(key.holder, key.agent)
+
+    def memory(self, prefix: str) -> Iterator[tuple[str, Entry, Any]]:
+        """Each key with its value. A user has those whose last write is theirs to see."""
+        entries, seen = self._state.ledger.entries, set()
+        if not self.viewer.operator:
+            for _, record in self.records(Selection(last=self._at, kinds=("Wrote", "Restored"))):
+                match record.event:
+                    case ev.Wrote(version=version):
+                        seen.add(version)
+                    case ev.Restored(versions=versions):
+                        seen.update(versions.values())
+        for key in sorted(key for key in entries if key.startswith(prefix)):
+            if (entry := entries[key]).reference and (
+                self.viewer.operator or entry.version in seen
+            ):
+                yield key, entry, self._source.payload(entry.reference)
+
+    def suspensions(self) -> Iterator[suspensions.Suspension]:
+        source = self.unfiltered("review changed tools")
+        return suspensions.waiting(self._state, source)
 
     def levels(self, unit: Unit) -> Limits:
         levels = self._state.levels(unit, self.viewer.sees)
@@ -113,10 +154,12 @@ class View:
 
     def explanation(self, name: str) -> explanation.Explanation | None:
         """Of the verdict that has this number or call id, as things stood just before it."""
-        state = State(())
-        for seq, record in self._source.records():
-            named = name in (str(seq), record.call) and self.viewer.sees(record.domain)
-            if named and (tool := explanation.tool_judged(record)):
+        named = [Selection(calls=(name,))]
+        if name.isdecimal() and len(name) < 20:
+            named.insert(0, Selection(first=int(name), last=int(name)))
+        for seq, record in chain.from_iterable(map(self._source.records, named)):
+            if self.viewer.sees(record.domain) and (tool := explanation.tool_judged(record)):
+                state = self._source.state(seq - 1)
                 found = explanation.of_record(state, record, tool, self.payloads(record))
                 steps = found.steps
                 if not self.viewer.sees_rule(state.capabilities.policy, tool):
@@ -124,13 +167,12 @@ class View:
                     found = replace(found, notes=[NOT_YOURS])
                 budgets = [each for each in steps.budgets if self._sees_level(each.level)]
                 return replace(found, steps=replace(steps, budgets=budgets))
-            state.apply(record)
         return None
 
     @cached_property
     def _state(self) -> State:
         """All teams', since `apply` needs every record."""
-        return self._source.state()
+        return self._source.state(self._at)
 
     def _sees_level(self, level: str) -> bool:
         return self.viewer.operator or level != HOST
