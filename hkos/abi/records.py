@@ -226,6 +226,8 @@ class Inferred(Event, frozen=True):
     estimated: bool = False
     api: str = ""
     """The form of its payloads, if they were relayed as they came."""
+    took_ms: int = 0
+    """Since its right was checked. It is recorded as it ends, when that right may be gone."""
 
 
 class Prompted(Event, frozen=True):
@@ -249,11 +251,18 @@ class Suspended(Event, frozen=True):
     digest: str
 
 
+class Listed(Event, frozen=True):
+    """A task was shown its tools, or its servers' resources or prompts."""
+
+    what: str
+
+
 class Invoked(Event, frozen=True):
     """A call to a tool that is not irreversible."""
 
     tool: str
     failed: bool = False
+    took_ms: int = 0
 
 
 class Passed(Event, frozen=True):
@@ -282,9 +291,14 @@ class Refused(Event, frozen=True):
     action: str
     target: str
     code: str
+    fingerprint: str = ""
+    """Set if admission refused it."""
+    key: str | None = None
 
 
-HotEvent = Inferred | Prompted | Invoked | Passed | Read | Connected | Disconnected | Refused
+HotEvent = (
+    Inferred | Prompted | Listed | Invoked | Passed | Read | Connected | Disconnected | Refused
+)
 """All that the fast path may put in the log. None of these changes the core's state."""
 
 TaskEvent = KeyCreated | KeyRevoked | TaskStarted | TaskEnded | Revoked | Tainted

@@ -31,6 +31,8 @@ from hkos_policies import lending
 from hkos_policies.policy import kernel_runs, server_of
 from hkos_policies.schema import Config, Tool
 
+LEFT = "the caller left"
+
 
 class Visit(NamedTuple):
     """How a call came by a door that has no tasks or idempotency keys of its own."""
@@ -110,17 +112,19 @@ class Calling:
             with self.table.while_alive(entered.task):
                 result = await self.router.call(run)
         except (ToolFailed, asyncio.CancelledError) as error:
-            why = json.encode(str(error) or "the caller left")
-            self.notes.add(
-                Invoked(run.tool, True), run.call, entered.task, args=[run.args], result=[why]
-            )
+            why = json.encode(str(error) or LEFT)
+            self._note(entered, run, why, failed=True)
             if isinstance(error, ToolFailed):
                 error.recorded = True
                 await self._see(entered, run.tool, why, failed=True)
             raise
-        self.notes.add(Invoked(run.tool), run.call, entered.task, args=[run.args], result=[result])
+        self._note(entered, run, result, failed=False)
         await self._see(entered, run.tool, result)
         return result
+
+    def _note(self, entered: Entered, run: calls.Invoke, result: bytes, *, failed: bool) -> None:
+        event = Invoked(run.tool, failed, entered.took_ms)
+        self.notes.add(event, run.call, entered.task, args=[run.args], result=[result])
 
     async def _commit(
         self,

@@ -69,7 +69,7 @@ class Gate:
         self.metering = Metering(router, self.attachment, notes, models(config))
         self.inferring = Inferring(router, table, self.metering, judging)
         self.relaying = Relaying(router, table, self.metering, judging)
-        self.tooling = Tooling(router, config, policy, table, self.lifecycle)
+        self.tooling = Tooling(router, config, policy, table, notes, self.lifecycle)
         remembering = Remembering(router, notes, self.lifecycle, self.tracing)
         # Each syscall is served by the method of its name.
         self._work: dict[str, Work[Any]] = {

@@ -42,7 +42,7 @@ class Inferring:
 
     async def _generate(self, entered: Entered, call: LlmInfer) -> Reply:
         task, model, prompt = entered.task, entered.resource, call.prompt
-        payloads, served = _payloads(prompt), self._metering.models[model]
+        payloads, served = payloads_of(prompt), self._metering.models[model]
         name = (served.model or call.model) if served.url else ""
         await self._judging.see_prompt(entered, payloads["prompt"])
         flight = await self._reserve(entered, prompt, payloads)
@@ -95,7 +95,7 @@ class Inferring:
         )
 
 
-def _payloads(prompt: Prompt) -> dict[str, list[bytes]]:
+def payloads_of(prompt: Prompt) -> dict[str, list[bytes]]:
     """The prompt for the log, message by message, so that a history is stored only once."""
     check_depth([prompt.messages, prompt.schema, [t.function.parameters for t in prompt.tools]])
     for n, message in enumerate(prompt.messages):

@@ -8,7 +8,7 @@ from msgspec import DecodeError, Struct, json
 
 from hkos.abi.core import Payloads
 from hkos.abi.errors import Invalid, KernelError, Unavailable
-from hkos.abi.records import Inferred
+from hkos.abi.records import Inferred, Refused
 from hkos.router import Router
 from hkos_fastpath.apis import APIS
 from hkos_fastpath.apis.contract import Outcome, Relay, Request
@@ -21,6 +21,7 @@ from hkos_fastpath.gate.table import Table
 from hkos_fastpath.inference.backend import estimate_tokens
 
 PRESUMED_TOKENS_PER_S = 100
+MAX_REFUSAL_BYTES = 64 << 10
 _VENDORS_LIMITS = {"n_predict", "n_cmpl", "best_of", "max_new_tokens", "num_predict"}
 UNCOUNTED = {
     "chat": _VENDORS_LIMITS,
@@ -65,9 +66,7 @@ class Relaying:
             raise Invalid(
                 f"`{min(named)}` is refused under a token budget; use this API's own limit"
             )
-        payloads = {"prompt": request.history, "options": [json.encode(request.fields)]}
-        if request.tools:
-            payloads["tools"] = [request.tools]
+        payloads = payloads_of(request)
         entered.begun = hosted = bool(request.provider_tools)
         await self._judging.see_prompt(entered, request.history, request.system, hosted=hosted)
         judge = self._judging.judge(entered, (passage.api, payloads))
@@ -86,6 +85,8 @@ class Relaying:
                     if request.stream:  # Its client would read no event, and see no error.
                         raise Unavailable("the model server did not stream, though asked to")
                     return Answer(200, answer.headers, await relay.whole(answer.body))
+                else:
+                    self._note_refusal(entered, passage.api, answer, payloads)
                 return answer
             except KernelError as error:
                 flight.dispatched &= answer is not None or error.id == CUT_OFF
@@ -121,6 +122,8 @@ class Relaying:
                 flight.dispatched = answer.status == 200
                 if flight.dispatched and answer.body:
                     payloads["reply"], used = [answer.body], _prompt_tokens(answer.body)
+                elif not flight.dispatched:
+                    self._note_refusal(entered, path.lstrip("/"), answer, payloads)
                 return answer
             except KernelError as error:
                 flight.dispatched &= error.id == CUT_OFF
@@ -131,6 +134,12 @@ class Relaying:
                     entered.resource, stop, used or size, 0, 0, guessed, path.lstrip("/")
                 )
                 self._metering.settle(flight, work if flight.dispatched else None, payloads)
+
+    def _note_refusal(self, entered: Entered, api: str, answer: Answer, asked: Payloads) -> None:
+        """The server did no work, but it saw the prompt, and the agent will see its answer."""
+        event = Refused(f"relay {api}", entered.resource, str(answer.status))
+        reason = json.encode((answer.body or b"")[:MAX_REFUSAL_BYTES].decode(errors="replace"))
+        self._judging.notes.add(event, entered.id, entered.author, reason=[reason], **asked)
 
     def _pass(self, flight: Flight, passage: Passage) -> Pass:
         entered, api, request = flight.entered, APIS[passage.api], passage.request
@@ -157,6 +166,13 @@ class Relaying:
         passage = self._streams.get(call.call)
         if passage and passage.relay:
             await passage.send(b"".join([await passage.relay.event(data) for data in call.events]))
+
+
+def payloads_of(request: Request) -> Payloads:
+    payloads = {"prompt": request.history, "options": [json.encode(request.fields)]}
+    if request.tools:
+        payloads["tools"] = [request.tools]
+    return payloads
 
 
 def _work(flight: Flight, passage: Passage, came: Outcome) -> Inferred | None:

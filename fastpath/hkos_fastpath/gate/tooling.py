@@ -5,16 +5,20 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from msgspec import json
+
 from hkos.abi import syscalls
 from hkos.abi.chat import Function, ToolSpec
 from hkos.abi.errors import ToolFailed
 from hkos.abi.policy import Policy, covers
+from hkos.abi.records import Listed
 from hkos.abi.tasks import UNTRUSTED, Task
 from hkos.router import Router
 from hkos_fastpath import calls
 from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.lifecycle import Lifecycle
 from hkos_fastpath.gate.table import Table
+from hkos_fastpath.notes import Notes
 from hkos_policies import lending
 from hkos_policies.policy import server_of
 from hkos_policies.schema import Config
@@ -27,10 +31,16 @@ Json = dict[str, Any]
 
 class Tooling:
     def __init__(
-        self, router: Router, config: Config, policy: Policy, table: Table, lifecycle: Lifecycle
+        self,
+        router: Router,
+        config: Config,
+        policy: Policy,
+        table: Table,
+        notes: Notes,
+        lifecycle: Lifecycle,
     ) -> None:
         self._call, self._config, self._owners = router.call, config, policy.owners
-        self._table, self._lifecycle = table, lifecycle
+        self._table, self._notes, self._lifecycle = table, notes, lifecycle
         self.followers: dict[str, Callable[[calls.Advanced], None]] = {}
         """Who wants to hear of a call's progress, by its id."""
         self.watchers: set[Callable[[calls.Changed], None]] = set()
@@ -63,7 +73,9 @@ class Tooling:
                 *(own(name) for name in ours if self._may_call(task, name)),
                 *(served(server) for _, server in self.servers(task)),
             )
-        return [tool for tools in lists for tool in tools if self._may_call(task, tool["name"])]
+        shown = [tool for tools in lists for tool in tools if self._may_call(task, tool["name"])]
+        self._note(entered, "tools", shown)
+        return shown
 
     async def browse(
         self, entered: Entered, listing: calls.Listing, patience_s: float
@@ -77,7 +89,9 @@ class Tooling:
             )
         if any(lists):  # Unlike a tool's definition, these words are pinned by nobody.
             await self._lifecycle.taint(entered, [UNTRUSTED])
-        return {s: found for s, found in zip(servers, lists, strict=True) if found is not None}
+        shown = {s: found for s, found in zip(servers, lists, strict=True) if found is not None}
+        self._note(entered, listing, shown)
+        return shown
 
     def servers(self, task: Task) -> list[tuple[str, str]]:
         """The MCP servers of which the task may use anything, each with the domain it runs in."""
@@ -88,6 +102,11 @@ class Tooling:
             if any(covers(h, f"{server}_") or server_of(self._config, h) == server for h in held)
             and lending.lends_any(self._owners, task.domain, server)
         ]
+
+    def _note(self, entered: Entered, what: calls.Listing, shown: object) -> None:
+        servers = [server for _, server in self.servers(entered.task)]
+        parts = {"listing": [json.encode(shown)], "servers": [json.encode(servers)]}
+        self._notes.add(Listed(what), entered.id, entered.task, **parts)
 
     def _may_call(self, task: Task, tool: str) -> bool:
         rights = self._table.rights.get(task.id)

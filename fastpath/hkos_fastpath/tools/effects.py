@@ -86,12 +86,7 @@ class Effects:
             outcome, why = "in_doubt", "the core was away when it ended"
         if outcome == "committed":
             return result, False
-        if outcome == "not_applied":
-            raise ToolFailed(f"{call.tool} was not applied: {why}", recorded=True)
-        advice = "It stays charged and is not run again; see hkos effects"
-        raise InDoubt(
-            f"{call.tool} (effect {call.call}) is in doubt: {why}. {advice}", call.call, True
-        )
+        raise failure(call.tool, call.call, outcome, why)
 
     async def _settle(self, call: Invoke, outcome: Outcome, result: bytes) -> bool:
         for _ in range(SETTLE_TRIES):
@@ -107,6 +102,14 @@ class Effects:
 
     async def _abandon_the_rest(self) -> None:
         await self._router.call(core.Abandon(list(self._running)))
+
+
+def failure(tool: str, effect: str, outcome: Outcome, why: str) -> KernelError:
+    """What the caller is told of an effect that was settled, and not as committed."""
+    if outcome == "not_applied":
+        return ToolFailed(f"{tool} was not applied: {why}", recorded=True)
+    advice = "It stays charged and is not run again; see hkos effects"
+    return InDoubt(f"{tool} (effect {effect}) is in doubt: {why}. {advice}", effect, True)
 
 
 def _read(result: Returned | Failed) -> tuple[Outcome, bytes, str]:
