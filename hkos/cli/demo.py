@@ -1,4 +1,4 @@
-"""`hkos demo`: support agents from two teams work tickets at once, on the embedded model."""
+"""`hkos demo`: support agents from three teams work tickets at once, on the embedded model."""
 
 import json
 import shlex
@@ -6,17 +6,23 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from argparse import Namespace
+from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 
 from hkos.abi import records as ev
 from hkos.abi.errors import Denied, Unavailable
+from hkos.cli.audit.why import show
 from hkos.cli.output import inert, print_table
 from hkos.home import Home
+from hkos.reader.client import ask_one
+from hkos.reader.queries.causes import Why
 from hkos.supervisor import scratch
 from hkos_fastpath.inference.engine import models as engine
+from hkos_userland.demo import shop
 from hkos_userland.forensics.reader import reading
 from hkos_userland.forensics.timeline import describe
 
@@ -27,7 +33,8 @@ TICKETS = [
     ("books-desk", "The atlas in order B2015 is missing its last pages. Please refund it."),
     ("trainee", "Order B2068 arrived soaked. Please refund it."),
 ]
-STORY = ev.Inferred, ev.Invoked, ev.Reserved, ev.Settled, ev.Refused
+POISONED = "T7"
+STORY = ev.Reserved, ev.Held, ev.Refused
 
 
 def demo(options: Namespace) -> int:
@@ -37,32 +44,25 @@ def demo(options: Namespace) -> int:
     model = str(Path(model).resolve()) if Path(model).exists() else model
     engine.fetch(model)
     began, folder = time.monotonic(), _lay_out(options.folder, model)
-    print(f"{len(TICKETS)} confined agents work a ticket each, on {model} (real output).")
-    print(
-        "Team shoes may refund 250, and team books 100. The trainee cannot.\n",
-        flush=True,
-    )
+    print(f"Confined agents work {len(TICKETS) + 1} tickets, on {model} (real output).")
+    print("Team shoes may refund 250, and team books 100. The trainee cannot.\n", flush=True)
     with scratch.kernel(folder, *["--unconfined"] * options.unconfined) as home:
-        agents = [_launch(folder, *ticket) for ticket in TICKETS]
-        for (name, ticket), agent in zip(TICKETS, agents, strict=True):
-            outcome = agent.communicate()[0].decode(errors="replace").strip() or "it crashed"
-            print(f"{name:<10}  {ticket}\n{'':<10}  -> {inert(outcome)}", flush=True)
-    _report(home)
-    hkos = (
-        shlex.quote(sys.argv[0])
-        if Path(sys.argv[0]).name == "hkos"
-        else f"{sys.executable} -m hkos"
-    )
+        desks = [_launch(folder, name, "agent.py", ticket) for name, ticket in TICKETS]
+        triage = _launch(folder, "triage", "claims.py", "triage", POISONED)
+        for (name, ticket), desk in zip(TICKETS, desks, strict=True):
+            _tell(name, ticket, desk)
+        ticket = shop.TICKETS[POISONED]
+        order = shop.ORDERS[ticket["order"]]
+        print(f"\nThe last is poisoned. Its order cost {order['amount']}, by {order['account']}.\n")
+        _tell("triage", ticket["text"], triage)
+        cashier = _launch(folder, "cashier", "claims.py", "cashier", POISONED)
+        _tell("cashier", "Pay the claim that triage filed.", cashier)
+    payout = _report(home)
+    if payout:
+        _explain(home, payout, order)
     print(f"\nThat took {time.monotonic() - began:.0f} s. Its policy and code are in {folder}.")
-    print(f"To look further:\n  export HKOS_HOME={shlex.quote(str(home.root))}")
-    for command in (
-        "budget",
-        "audit log --agent trainee",
-        "audit log --json --payloads",
-        "audit verify",
-    ):
-        print(f"  {hkos} {command}")
-    return int(any(agent.returncode for agent in agents))
+    _suggest(home, payout)
+    return int(any(agent.returncode for agent in (*desks, triage, cashier)))
 
 
 def _lay_out(folder: Path | None, model: str) -> Path:
@@ -71,8 +71,8 @@ def _lay_out(folder: Path | None, model: str) -> Path:
         raise Denied(f"{folder} is not empty; name a new folder")
     (folder / "ledger").mkdir(parents=True)
     (folder / "desk").mkdir()
-    for name, place in (("hkos.toml", ""), ("shop.py", ""), ("agent.py", "desk")):
-        shutil.copy(str(files("hkos_userland.demo") / name), folder / place)
+    for name in ("hkos.toml", "shop.py", "desk/agent.py", "desk/claims.py"):
+        shutil.copy(str(files("hkos_userland.demo") / Path(name).name), folder / name)
     config = folder / "hkos.toml"
     config.write_text(
         config.read_text().replace(
@@ -82,33 +82,55 @@ def _lay_out(folder: Path | None, model: str) -> Path:
     return folder
 
 
-def _launch(folder: Path, agent: str, ticket: str) -> subprocess.Popen[bytes]:
+def _launch(folder: Path, agent: str, *program: str) -> subprocess.Popen[bytes]:
     run = [sys.executable, "-P", "-m", "hkos", "run", "--as", agent, "--"]
     return subprocess.Popen(
-        [*run, sys.executable, "agent.py", ticket],
+        [*run, sys.executable, *program],
         cwd=folder / "desk",
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
     )
 
 
-def _report(home: Home) -> None:
+def _tell(name: str, ticket: str, agent: subprocess.Popen[bytes]) -> None:
+    outcome = agent.communicate()[0].decode(errors="replace").strip() or "it crashed"
+    margin = " " * 12
+    print(textwrap.fill(ticket, 100, initial_indent=f"{name:<12}", subsequent_indent=margin))
+    print(f"{margin}-> {inert(outcome)}", flush=True)
+
+
+def _report(home: Home) -> int | None:
+    """Prints the verdicts, and gives the number of the one on the payout."""
     with reading(home) as reader:
         story = [(seq, r) for seq, r in reader.records() if isinstance(r.event, STORY)]
-        first_ns = min((record.at_ns for _, record in story), default=0)
         print("\nFrom the audit log:")
         print_table(
-            ("RECORD", "AT", "AGENT", "EVENT", ""),
+            ("RECORD", "AGENT", "EVENT", ""),
             (
-                (
-                    seq,
-                    f"{(r.at_ns - first_ns) / 1e9:.1f} s",
-                    r.agent,
-                    type(r.event).__name__,
-                    describe(r, reader.payloads).partition("; ")[0],
-                )
+                (seq, r.agent, type(r.event).__name__, describe(r, reader.payloads).split("; ")[0])
                 for seq, r in story
             ),
         )
         verified = reader.verify(payloads=True)
-    print(f"\nThe log verifies: {verified.records} records, chained and signed.")
+    print(f"The log verifies: {verified.records} records, chained and signed.")
+    return next((seq for seq, record in story if record.agent == "cashier"), None)
+
+
+def _explain(home: Home, payout: int, order: Mapping[str, object]) -> None:
+    graph = ask_one(home, Why(str(payout)))
+    if all(order.get(trail.argument) == trail.value for trail in graph.trails):
+        print("\nThe model did not fall for the ticket this time.")
+    print(f"\n$ hkos audit why {payout}")
+    show(graph)
+
+
+def _suggest(home: Home, payout: int | None) -> None:
+    named = Path(sys.argv[0]).name == "hkos"
+    hkos = shlex.quote(sys.argv[0]) if named else f"{shlex.quote(sys.executable)} -m hkos"
+    commands = ["budget", "audit log --domain outlet", "audit replay"]
+    if payout:
+        commands.append(f"audit export {payout} --out incident.bundle")
+    print("To look further, as docs/incidents.md does:")
+    print(f"  export HKOS_HOME={shlex.quote(str(home.root))}")
+    for command in commands:
+        print(f"  {hkos} {command}")

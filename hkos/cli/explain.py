@@ -1,7 +1,6 @@
 """`hkos policy explain`."""
 
 import os
-import re
 import time
 from argparse import Namespace
 
@@ -12,7 +11,8 @@ from hkos.abi.errors import Invalid
 from hkos.abi.policy import closest
 from hkos.cli.approvals import origin_fields
 from hkos.cli.configuration import current
-from hkos.cli.output import json_text, number, print_fields, print_json
+from hkos.cli.output import json_text, print_fields, print_json
+from hkos.cli.rules import rule_fields
 from hkos.home import Home
 from hkos.operator import inside
 from hkos.reader.client import ask_one
@@ -95,20 +95,12 @@ def _recorded(name: str) -> Explanation:
 
 
 def _fields(found: Explanation) -> list[tuple[str, str]]:
-    facts, truth = found.steps, {True: "true", False: "false", None: "FAILS on these arguments"}
-    table = f"[tools.{facts.table}]" if facts.table else "none"
+    facts = found.steps
     fields = [
         ("call", f"{json_text(found.tool)} {json_text(found.args)}, by {found.agent}"),
         ("right", f'granted by "{facts.right}"' if facts.right else "NOT GRANTED"),
-        ("table", f"{table}; {'irreversible' if facts.irreversible else 'not charged'}"),
-        *((rule.name, f"{_tidy(rule.text)} -> {truth[rule.holds]}") for rule in facts.rules),
+        *rule_fields(facts),
     ]
-    if facts.irreversible:
-        price = "FAILS on these arguments" if facts.price is None else number(facts.price)
-        fields.append(("price", f"{_tidy(facts.risk)} -> {price}" if facts.risk else "none set"))
-        for each in facts.budgets:
-            left = "no limit" if each.left is None else f"{number(each.left)} left"
-            fields.append(("budget", f"{each.level} has {left}"))
     for target in found.targets:
         needs = "is known to the policy" if target.known else "needs a trusted origin"
         fields.append(("target", f"{target.argument} = {json_text(target.value)} {needs}"))
@@ -116,9 +108,3 @@ def _fields(found: Explanation) -> list[tuple[str, str]]:
         fields.append(("untraced", f"{other.verdict.upper()}: {other.reason}"))
     fields += [line for origin in found.origins for line in origin_fields(origin)]
     return fields + [("note", note) for note in found.notes]
-
-
-def _tidy(rule: str) -> str:
-    """The core holds a rule as tokens with a space between each two."""
-    strings = r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
-    return re.sub(rf"{strings}|(?<=[.(\[!]) | (?=[.,)\]])|(?<=\w) (?=\()", r"\1", rule)

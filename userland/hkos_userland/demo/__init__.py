@@ -1,1 +1,1 @@
-"""The shop, its policy and its support agent, which `hkos demo` copies out and runs."""
+"""The shop, its policy and its support agents, which `hkos demo` copies out and runs."""
