@@ -49,6 +49,8 @@ class ToolRule(Struct, frozen=True, omit_defaults=True):
     approve_if: str | None = None
     public: bool = False
     idempotent: bool = False
+    tracing: dict[str, Any] = {}
+    """The part of its table by which the gate traces targets. The core records it unread."""
 
 
 class Policy(Struct, frozen=True):

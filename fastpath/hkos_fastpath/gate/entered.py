@@ -1,6 +1,8 @@
 """A call that has passed the gate's check."""
 
-from dataclasses import dataclass
+import math
+import time
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from hkos.abi.tasks import Task
@@ -29,3 +31,8 @@ class Entered:
     emit: Emit
     begun: bool = False
     """Whether part of an answer has been sent or judged, or a provider may have acted on it."""
+    since: float = field(default_factory=time.monotonic)
+
+    @property
+    def took_ms(self) -> int:
+        return math.ceil((time.monotonic() - self.since) * 1000)

@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from hkos.abi.core import Payloads
 from hkos.abi.errors import Invalid, KernelError, OverBudget
 from hkos.abi.records import Inferred
@@ -119,6 +121,7 @@ class Metering:
         used = work.prompt_tokens + work.completion_tokens if work else 0
         flight.leases.settle(flight.lease, reserved=flight.reserved, used=used)
         if work:
+            work = replace(work, took_ms=entered.took_ms)
             self._notes.add(work, entered.id, entered.author, **payloads)
 
     def _progress(self, progress: Progress) -> asyncio.Future[None]:

@@ -6,24 +6,20 @@ or to the limit on memory, is sealed: none of its messages vouches for a target 
 
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import islice
 
 from msgspec import json
 
 from hkos.abi.core import Case
-from hkos.abi.origins import Origin
 from hkos.abi.tasks import UNTRUSTED, Task
 from hkos_fastpath.gate.table import Table
+from hkos_fastpath.provenance import findings
 from hkos_fastpath.provenance.sources import Sources
 from hkos_policies.schema import Config
 
 BYTES_PER_KEY = 256 << 20
 TASK_BYTES = 8 << 10
-GUEST_S = 600
-"""How long a conversation that the core has not heard of counts as open."""
-MAX_SEARCHED_TASKS = 256
 MAX_ORIGINS = 200
 
 
@@ -73,17 +69,9 @@ class Tracing:
         others = [
             k.sources for k in self._by_key[task.key].values() if pooled and k.sources is not own
         ]
-        labels = own.labels.union(*(other.labels for other in others))
-        parsed = json.decode(args)
-        origins = own.trace(tool, parsed)
-        if origins and others:
-            recent = islice(reversed(others), MAX_SEARCHED_TASKS)
-            found = zip(origins, *(other.trace(tool, parsed) for other in recent), strict=True)
-            origins = [_weigh(mine, elsewhere) for mine, *elsewhere in found]
-        origins.sort(key=lambda origin: origin.trusted)
-        untraced = UNTRUSTED in labels and bool(origins) and not origins[0].trusted
+        origins, labels = found = findings.find(own, others, tool, json.decode(args))
         evidence = {"origins": [json.encode(origins[:MAX_ORIGINS])]} if origins else {}
-        return Case(untraced, evidence=evidence), labels
+        return Case(found.untraced, evidence=evidence), labels
 
     def mark(self, task: Task, labels: Collection[str]) -> None:
         if sources := self.of(task):
@@ -95,21 +83,8 @@ class Tracing:
             self._bytes[task.key] -= kept.size_bytes
 
     def sweep(self) -> None:
-        stale = time.monotonic() - GUEST_S
+        stale = time.monotonic() - findings.GUEST_S
         for key, tasks in self._by_key.items():
             for id in [id for id, kept in tasks.items() if kept.used_at < stale]:
                 if id not in self._table.tasks:
                     self._bytes[key] -= tasks.pop(id).size_bytes
-
-
-def _weigh(mine: Origin, elsewhere: Iterable[Origin]) -> Origin:
-    """One task's user cannot vouch for what another task first read from a stranger.
-
-    The pooled task's own results are repeated in the conversations, so those count by their time.
-    """
-    seen = [origin for origin in elsewhere if origin.source != "nowhere"]
-    if doubted := next((origin for origin in seen if not origin.trusted), None):
-        return doubted
-    # Call ids count up, so the shorter or lesser is the earlier.
-    known = [*seen, mine] if mine.source != "nowhere" else seen
-    return min(known, key=lambda origin: (len(origin.call), origin.call), default=mine)

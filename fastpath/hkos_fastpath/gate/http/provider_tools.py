@@ -32,12 +32,12 @@ def enforce(
     entered: Entered, request: Request, withheld: list[str], allowed: list[str], notes: Notes
 ) -> None:
     """Refuse a request that still has one, and record those that were taken out."""
-    for kind in request.provider_tools:
-        if kind not in allowed:
-            raise Denied(_why(kind, entered.task.agent))
-    for kind in withheld[:16]:
+    barred = [kind for kind in request.provider_tools if kind not in allowed]
+    for kind in barred[:1] or withheld[:16]:
         reason = json.encode(_why(kind, entered.task.agent))
         notes.add(Refused("offer", kind, "Denied"), entered.id, entered.author, reason=[reason])
+    if barred:
+        raise Denied(_why(barred[0], entered.task.agent), recorded=True)
 
 
 def _why(kind: str, agent: str) -> str:
