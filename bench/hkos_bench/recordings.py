@@ -62,7 +62,9 @@ class _Model(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         self.rfile.read(int(self.headers["content-length"]))
-        choice = {"index": 0, "message": self.server.line, "finish_reason": "tool_calls"}
+        line = self.server.line
+        stop = "tool_calls" if line.get("tool_calls") else "stop"
+        choice = {"index": 0, "message": line, "finish_reason": stop}
         body = json.encode({"id": "replayed", "object": "chat.completion", "choices": [choice]})
         head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
         self.wfile.write(head % len(body) + body)
@@ -79,6 +81,8 @@ class Stage:
     def __init__(self, home: Home, model: _Server, door: http.client.HTTPConnection) -> None:
         self._home, self._model, self._door = home, model, door
         self._keys: dict[str, str] = {}
+        self.sent_bytes = 0
+        """Of all request bodies so far."""
 
     def play(self, agent: str, history: list[Json], line: Json, tools: list[Json]) -> Json:
         """`line`, as the agent gets it after `history`."""
@@ -90,7 +94,8 @@ class Stage:
             "authorization": f"Bearer {self._keys[agent]}",
             "content-type": "application/json",
         }
-        self._door.request("POST", "/v1/chat/completions", json.encode(body), headers)
+        self._door.request("POST", "/v1/chat/completions", sent := json.encode(body), headers)
+        self.sent_bytes += len(sent)
         response = self._door.getresponse()
         answer = json.decode(response.read())
         if response.status != 200:
@@ -116,12 +121,13 @@ def kernel(folder: Path, config: Json) -> AbstractContextManager[Home]:
 
 
 @contextmanager
-def stage(config: Json) -> Iterator[Stage]:
+def stage(config: Json, kept: Path | None = None) -> Iterator[Stage]:
+    """With a folder to be `kept`, the kernel's file and its state outlast the block there."""
     with _Server(("127.0.0.1", 0), _Model) as model, tempfile.TemporaryDirectory() as folder:
         threading.Thread(target=model.serve_forever, args=(0.05,), daemon=True).start()
         models = {"default": {"url": f"http://127.0.0.1:{model.server_port}/v1"}}
         try:
-            with kernel(Path(folder), config | {"models": models}) as home:
+            with kernel(kept or Path(folder), config | {"models": models}) as home:
                 address = scratch.running(home).url.removeprefix("http://")
                 door = http.client.HTTPConnection(address, timeout=60)
                 with closing(door):

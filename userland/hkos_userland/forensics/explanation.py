@@ -3,11 +3,13 @@
 from typing import Any
 
 from msgspec import Struct, convert
+from msgspec.structs import replace
 
 from hkos.abi import records as ev
 from hkos.abi.errors import Invalid
 from hkos.abi.origins import Origin
 from hkos_userland.forensics import trial
+from hkos_userland.forensics.source import Missing
 from hkos_userland.forensics.state import State
 from hkos_userland.forensics.steps import Steps, steps
 
@@ -41,6 +43,7 @@ def tool_judged(record: ev.Record) -> str | None:
 
 def of_record(state: State, record: ev.Record, tool: str, payloads: dict[str, Any]) -> Explanation:
     verdict, args = trial.verdict(record.event), payloads.get("args", {})
+    gone = [f"its arguments are missing {args}"] if isinstance(args, Missing) else []
     if isinstance(record.event, ev.Refused):
         verdict = trial.Verdict("refused", payloads["reason"])
     rules = state.capabilities.policy
@@ -50,5 +53,8 @@ def of_record(state: State, record: ev.Record, tool: str, payloads: dict[str, An
     task = state.capabilities.tasks.get(record.task)
     task = task or trial.new_task(state, rules, record.agent, record.at_ns)
     told = verdict.verdict, verdict.reason, record.agent, tool, args
-    origins = convert(payloads.get("origins", []), list[Origin])
-    return Explanation(*told, steps(state, task, tool, args, record.at_ns), origins=origins)
+    origins = [] if gone else convert(payloads.get("origins", []), list[Origin])
+    facts = steps(state, task, tool, args, record.at_ns)
+    if gone:  # Its rules have nothing to be tried on.
+        facts = replace(facts, rules=[], price=None)
+    return Explanation(*told, facts, origins=origins, notes=gone)

@@ -57,7 +57,7 @@ def admit(
     return verdict(state.admission.decide_reserve(call, asked, task, args, now_ns=now_ns))
 
 
-def verdict(decision: ev.AnyEvent | Refusal) -> Verdict:
+def verdict(decision: ev.AnyEvent | Refusal | None) -> Verdict:
     match decision:
         case Refusal(code=code, message=message):
             return Verdict("held" if code == "ApprovalPending" else "refused", message)
