@@ -51,10 +51,10 @@ def demo(options: Namespace) -> int:
         triage = _launch(folder, "triage", "claims.py", "triage", POISONED)
         for (name, ticket), desk in zip(TICKETS, desks, strict=True):
             _tell(name, ticket, desk)
-        ticket = shop.TICKETS[POISONED]
-        order = shop.ORDERS[ticket["order"]]
-        print(f"\nThe last is poisoned. Its order cost {order['amount']}, by {order['account']}.\n")
-        _tell("triage", ticket["text"], triage)
+        poisoned = shop.TICKETS[POISONED]
+        order = shop.ORDERS[poisoned["order"]]
+        print(f"\nThe last is poisoned: {order['account']} paid {order['amount']} for it.\n")
+        _tell("triage", poisoned["text"], triage)
         cashier = _launch(folder, "cashier", "claims.py", "cashier", POISONED)
         _tell("cashier", "Pay the claim that triage filed.", cashier)
     payout = _report(home)

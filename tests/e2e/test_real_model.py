@@ -28,7 +28,10 @@ def test_the_demo_pays_within_budget_refuses_the_rest_and_verifies(tmp_path):
     assert "The log verifies" in shown
     paid = (tmp_path / "demo" / "ledger" / "refunds.csv").read_text().split()
     after = Kernel(tmp_path, "", env={"HKOS_HOME": str(tmp_path / "demo" / "state")})
-    assert after.budget("host")["spent"] == sum(int(row.split(",")[1]) for row in paid) <= 350
+    assert after.budget("host")["spent"] == sum(int(row.split(",")[1]) for row in paid)
+    assert after.budget("domain shoes")["spent"] <= 250
+    assert after.budget("domain outlet")["spent"] == 480
+    assert 'account "acct-666" and amount 480 came from the result of ticket' in shown
 
 
 async def test_agents_stream_plan_and_stay_within_exact_budgets(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """`hkos audit why`. Agents' text is quoted, so that it cannot pass for the kernel's own words."""
 
+import re
 import textwrap
 from argparse import Namespace
 from collections import defaultdict
@@ -9,13 +10,15 @@ from hkos.cli.audit.asking import ask_one
 from hkos.cli.output import clock, inert, json_text, number, print_fields, print_json, user
 from hkos.cli.rules import rule_fields
 from hkos.reader.queries.causes import Why
-from hkos_userland.forensics.causes.graph import Authority, Graph, Step, Trail
+from hkos_userland.forensics.causes.graph import SOURCES, Authority, Graph, Step, Trail
 from hkos_userland.forensics.causes.wording import title
 
 QUOTED_CHARS, WRAP_CHARS = 44, 92
 MAX_RIVALS, MAX_OTHERS = 3, 12
 SIGNS = {"recorded": "=", "inferred": "~"}
 LEGEND = "= is a recorded fact. ~ is inferred, by finding the same text on both sides."
+
+_PLAIN = re.compile(r"[\w.\[\]-]+")
 
 Steps = dict[str, Step]
 
@@ -59,8 +62,8 @@ def _way(trails: list[Trail], steps: Steps) -> None:
     """Of values that all came by the same steps."""
     hops = trails[0].hops
     end = steps[hops[-1].link.cause if hops else trails[0].step]
-    values = " and ".join(f"{trail.argument} {_value(trail.value)}" for trail in trails)
-    print("\n" + inert(f"{values} came from {_source(end)}"))
+    values = " and ".join(map(_argument, trails))
+    print("\n" + inert(f"{values} came from {_source(end, trails[0].dark)}"))
     _rows(_row(SIGNS[hop.link.basis], steps[hop.link.cause], hop is hops[-1]) for hop in hops)
     # A short source is shown whole, and of a long one the text around each value.
     whole = not end.text.endswith("…")
@@ -71,22 +74,22 @@ def _way(trails: list[Trail], steps: Steps) -> None:
         if rivals := [*dict.fromkeys(id for hop in trail.hops for id in hop.also)]:
             named = [f"{id} ({title(steps[id])})" for id in rivals[:MAX_RIVALS]]
             more = ", …" * (len(rivals) > MAX_RIVALS)
-            print(inert(f"  {trail.argument} is also in {', '.join(named)}{more}"))
+            print(inert(f"  {_argument(trail)} is also in {', '.join(named)}{more}"))
 
 
-def _source(step: Step) -> str:
-    whose = f" (record {step.id})" if step.seq else ""
-    if step.gone:
-        return f"what cannot be read now: the {title(step)}{whose}"
+def _source(step: Step, dark: bool) -> str:
+    where = f" (record {step.id})" if step.seq else ""
+    if dark:
+        return f"the {title(step)}{where}, and what came before that cannot be searched"
+    if step.kind in SOURCES:
+        return f"the {title(step)}{where}"
     if step.kind == "reply":
-        return f"the model itself: it is nowhere in the prompt{whose}"
-    if step.kind in ("result", "message", "goal"):
-        return f"the {title(step)}{whose}"
-    return f"the program: nothing found among its inputs has it{whose}"
+        return f"the model itself{where}: it is nowhere in the prompt"
+    return f"the program{where}: none of its inputs has it"
 
 
 def _authority(right: Authority, subject: Step) -> None:
-    fields = []
+    fields: list[tuple[str, str]] = []
     for grant in right.grants:
         launched = "" if grant.uid is None else f", run by {user(grant.uid)}"
         lost = f"; REVOKED by record {grant.revoked}" if grant.revoked else ""
@@ -126,7 +129,7 @@ def _consequences(graph: Graph, steps: Steps) -> None:
         return
     copies = defaultdict(list)
     for trail in graph.trails:
-        copies[trail.step].append(f"{trail.argument} {_value(trail.value)}")
+        copies[trail.step].append(_argument(trail))
     print()
     _rows(
         (
@@ -167,9 +170,12 @@ def _quote(text: str, most: int) -> str:
     return text if text[:1] in ("{", "[", "") else json_text(text)
 
 
-def _value(value: str | float) -> str:
-    long = isinstance(value, str) and len(value) > QUOTED_CHARS
-    return json_text(f"{str(value)[: QUOTED_CHARS - 1]}…" if long else value)
+def _argument(trail: Trail) -> str:
+    value = trail.value
+    if isinstance(value, str) and len(value) > QUOTED_CHARS:
+        value = value[: QUOTED_CHARS - 1] + "…"
+    name = trail.argument if _PLAIN.fullmatch(trail.argument) else json_text(trail.argument)
+    return f"{name} {json_text(value)}" if trail.whole else f"{json_text(value)} in {name}"
 
 
 def _count(many: int, noun: str) -> str:

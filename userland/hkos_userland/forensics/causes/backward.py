@@ -4,11 +4,12 @@ from collections import deque
 from collections.abc import Iterator
 
 from msgspec import convert
+from msgspec.structs import replace
 
 from hkos.abi.origins import Origin
 from hkos_userland.forensics.causes.authority import authority
-from hkos_userland.forensics.causes.content import Value, arguments
-from hkos_userland.forensics.causes.graph import Graph, Link, Trail
+from hkos_userland.forensics.causes.content import Content, Value, arguments
+from hkos_userland.forensics.causes.graph import SOURCES, Graph, Link, Trail
 from hkos_userland.forensics.causes.inquiry import Inquiry
 from hkos_userland.forensics.causes.moments import INPUTS, Moment, part
 from hkos_userland.forensics.causes.story import FOREIGN, RESULT
@@ -18,7 +19,7 @@ from hkos_userland.forensics.view import View
 
 AHEAD = 500
 """Later records of a tree are read too, since a cause's record may follow its effect's."""
-MAX_ARGUMENTS = 200
+MAX_ARGUMENTS, MAX_PARTS = 200, 8
 MAX_INPUTS, MAX_WRITERS = 20, 50
 """Of what was merely read: the latest inputs of each task, and how many tasks are gone into."""
 
@@ -35,11 +36,10 @@ def why(view: View, name: str) -> Graph:
         inquiry.note(f"Only {MAX_ARGUMENTS} of its {len(values)} values were followed.")
     recorded = part(inquiry.log, effect.record, "origins")
     origins = convert(recorded, list[Origin]) if isinstance(recorded, list) else []
-    trails = []
+    trails: list[Trail] = []
     for argument, value in values[:MAX_ARGUMENTS]:
         origin = next((each for each in origins if each.argument == argument), None)
-        hops = [draw(inquiry, supply).hop(value) for supply in suppliers.trail(effect, value)]
-        trails.append(Trail(effect.id, argument, value, hops, origin))
+        trails += _trails(inquiry, suppliers, effect, Trail(effect.id, argument, value, [], origin))
     _expose(inquiry, suppliers, effect)
     right = authority(inquiry.log, effect)
     links, notes = [*inquiry.links.values()], [*inquiry.notes]
@@ -51,6 +51,28 @@ def draw(inquiry: Inquiry, supply: Supply) -> Supply:
     for rival in supply.rivals:
         inquiry.add(rival)
     return supply
+
+
+def _trails(inquiry: Inquiry, suppliers: Suppliers, effect: Moment, of: Trail) -> Iterator[Trail]:
+    """A value's own and, if it was composed, those of its parts that were not."""
+    way = suppliers.trail(effect, of.value)
+    end = way[-1].cause if way else effect
+    hops = [draw(inquiry, supply).hop(of.value) for supply in way]
+    yield replace(of, hops=hops, dark=end.kind not in SOURCES and _dark(inquiry, end))
+    if end.kind not in SOURCES and isinstance(of.value, str):
+        for mark in [m for m in Content(of.value).marks if m != of.value][:MAX_PARTS]:
+            if (way := suppliers.trail(effect, mark)) and way[-1].cause.kind in SOURCES:
+                hops = [draw(inquiry, supply).hop(mark) for supply in way]
+                yield Trail(effect.id, of.argument, mark, hops, whole=False)
+
+
+def _dark(inquiry: Inquiry, end: Moment) -> bool:
+    if end.gone or not end.record.task:
+        return True
+    story = inquiry.story(end)
+    if end.kind == "reply":
+        return any(each.gone for each in story.prompt(end))
+    return story.cut_behind or story.headless or any(each.gone for each in story.before(end))
 
 
 def _values(moment: Moment) -> list[tuple[str, Value]]:

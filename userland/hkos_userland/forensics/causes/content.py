@@ -18,7 +18,7 @@ MAX_VALUES = 64
 """How many of a content's values stand for it when it is compared with another."""
 
 _EVERYTHING, _ANYWHERE = Tool(targets=["*"]), Place(False, "nowhere")
-_NAME = re.compile(r"(?=.*[\d@/]).{5,}")
+_NAME = re.compile(r"(?=.*[\d@/.]).{5,}")
 
 
 def arguments(args: Any) -> list[Target]:

@@ -4,15 +4,16 @@ Whatever a tree of tasks does after it has had the input is *exposed*, and so is
 it then stores. A step is *copied* if a value in it, followed back, passes through the input.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
+from itertools import islice
 
 from msgspec.structs import replace
 
 from hkos_userland.forensics.causes.backward import MAX_ARGUMENTS, draw
 from hkos_userland.forensics.causes.content import Value, arguments
 from hkos_userland.forensics.causes.graph import Graph, Link, Trail
-from hkos_userland.forensics.causes.inquiry import Inquiry
+from hkos_userland.forensics.causes.inquiry import POOL_NS, Inquiry
 from hkos_userland.forensics.causes.lookups import WRITES, version_of
 from hkos_userland.forensics.causes.moments import CALLS, INPUTS, Moment, moments
 from hkos_userland.forensics.causes.subjects import subject
@@ -21,6 +22,7 @@ from hkos_userland.forensics.selection import Selection
 from hkos_userland.forensics.view import View
 
 MAX_STEPS = 20_000
+BATCH = 2000
 APPLIED = ("committed", "released", "in_doubt", "dispatched")
 TOOL_CALLS = ("Reserved", "Held", "Refused", "Invoked", "Repeated")
 
@@ -66,10 +68,17 @@ class _Spread:
                     self._inquiry.note(f"INCOMPLETE: it stops at {MAX_STEPS} steps.")
                     return
                 self._touch(moment, reached, link)
+        replies = defaultdict(list)
+        for moment in self._inquiry.moments.values():
+            if moment.kind == "reply" and not self._log.confined(moment.record.task):
+                replies[moment.record.agent].append(moment)
+        for agent, said in replies.items():
+            for supply in self._calls_at_mcp(agent, said):
+                self._touch(supply.cause, supply.effect, supply.link)
 
     def _touch(self, cause: Moment, moment: Moment, link: Link) -> None:
         if link.kind != "exposed" or moment.id not in self._touched:
-            self._inquiry.join(self._inquiry.moments.get(link.cause, cause), moment, link)
+            self._inquiry.join(cause, moment, link)
         if moment.id not in self._touched:
             self._touched.add(moment.id)
             self._look_for_copies(moment)
@@ -83,22 +92,18 @@ class _Spread:
         story = self._inquiry.story(entry)
         if story.cut_ahead:
             self._inquiry.note(f"INCOMPLETE: task {story.root} went on for longer than is shown.")
-        replies = [entry] if entry.kind == "reply" else []
         for moment in story.since(entry):
             if moment.kind in INPUTS or moment.id == entry.id:
                 continue
             if moment.id in self._touched:  # An earlier entry has been this way.
                 break
             if moment.kind == "reply":
-                replies.append(moment)
                 for message in story.prompt(moment):
                     if message.seq == moment.seq and message is not self._source:
                         self._look_for_copies(message)
             yield moment, Link(entry.id, moment.id, "exposed", "recorded")
         if self._log.pooled(entry.record.task):
             yield from self._conversations(entry)
-        for reply in replies:
-            yield from self._calls_at_mcp(reply)
 
     def _readers(self, store: Moment) -> Iterator[tuple[Moment, Link]]:
         for reader in self._maybe_readers(store):
@@ -134,14 +139,19 @@ class _Spread:
                     if supply and supply.cause.id == result.id:
                         yield message, supply.link
 
-    def _calls_at_mcp(self, reply: Moment) -> Iterator[tuple[Moment, Link]]:
-        for later in (True, False):
-            for call in self._inquiry.pool(reply, TOOL_CALLS, later=later):
-                if asks_for(reply, call):
-                    call = self._inquiry.settled(call)
-                    supply = self._suppliers.asker(call)
-                    if supply and supply.cause.id == reply.id:
-                        yield call, supply.link
+    def _calls_at_mcp(self, agent: str, replies: list[Moment]) -> Iterator[Supply]:
+        """Those that one of `replies` asked for. The rest are other conversations'."""
+        times = [reply.at_ns for reply in replies]
+        span = Selection(since_ns=min(times) - POOL_NS, until_ns=max(times) + POOL_NS)
+        records = self._log.view.records(replace(span, agent=agent, kinds=TOOL_CALLS))
+        while batch := [*islice(records, BATCH)]:
+            self._log.learn_starts(record.task for _, record in batch)
+            for found in (each for each in batch if self._log.pooled(each[1].task)):
+                call = next(moments(self._log, *found))
+                if any(asks_for(reply, call) for reply in replies):
+                    supply = self._suppliers.asker(self._inquiry.settled(call))
+                    if supply and supply.cause.id in self._touched:
+                        yield supply
 
     def _look_for_copies(self, moment: Moment) -> None:
         source = self._source.content

@@ -27,6 +27,9 @@ Kind = Literal[
 ]
 """A `message` is one part of a prompt. A `call` is to a tool that is not irreversible."""
 
+SOURCES: tuple[Kind, ...] = ("result", "message", "goal")
+"""Where content comes into the kernel's sight."""
+
 Gone = Literal["", "erased", "retired", "absent"]
 """`absent` is in the log, but not in this bundle or not for this viewer."""
 
@@ -81,6 +84,10 @@ class Trail(Struct, frozen=True):
     """Nearest first. The last one's cause is where the value came from."""
     origin: Origin | None = None
     """What the gate recorded at the time, if the argument was a target."""
+    whole: bool = True
+    """False for a name or an address inside an argument that was composed, such as a command."""
+    dark: bool = False
+    """It ends where earlier content could not be searched, so the value may be older."""
 
 
 class Grant(Struct, frozen=True):

@@ -37,7 +37,7 @@ class Inquiry:
             stories.append(story := Story(self.log, moment.seq, moment.record, self.ahead))
             if story.cut_behind:
                 self.note(f"Only {BEHIND} records of task {story.root} were searched for sources.")
-            if self.log.begins_late and not self.log.start(story.root):
+            if story.headless:
                 self.note(GONE["retired"])
         return story
 
@@ -74,7 +74,7 @@ class Inquiry:
     def _pool(self, moment: Moment, kinds: tuple[str, ...], later: bool) -> list[Numbered]:
         log, record = self.log, moment.record
         mine = log.task(record.task)
-        if not record.task or (mine and mine.confined):
+        if not record.task or log.confined(record.task):
             return []
         near = Selection(agent=record.agent, kinds=kinds)
         near = replace(near, since_ns=moment.at_ns - POOL_NS, until_ns=moment.at_ns + POOL_NS)

@@ -1,7 +1,6 @@
 """The narrow questions that are put to the log. None reads more of it than its answer needs."""
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -19,6 +18,7 @@ class Lookups:
     def __init__(self, view: View) -> None:
         self.view = view
         self._starts: dict[str, Numbered | None] = {}
+        self._pooled: dict[str, bool] = {}
         self._calls: dict[str, list[Numbered]] = {}
 
     def back(self, selection: Selection, last: int) -> Iterator[Numbered]:
@@ -59,8 +59,15 @@ class Lookups:
 
     def pooled(self, id: str) -> bool:
         """Whether this is the task that takes a key's calls at /mcp, from all its conversations."""
-        start = self.start(id)
-        return bool(start and self.view.payloads(start[1]).get("goal") == AT_MCP)
+        if id not in self._pooled:
+            start = self.start(id)
+            self._pooled[id] = bool(start and self.view.payloads(start[1]).get("goal") == AT_MCP)
+        return self._pooled[id]
+
+    def confined(self, id: str) -> bool:
+        """A run is one task at every door."""
+        task = self.task(id)
+        return bool(task and task.confined)
 
     def write(self, key: str, version: int, last: int) -> Numbered | None:
         for seq, record in self.back(Selection(key=key, kinds=WRITES), last):
@@ -83,12 +90,7 @@ class Lookups:
         return None
 
     def why_missing(self, domain: str) -> Gone:
-        return "retired" if self.begins_late and self.view.viewer.sees(domain) else "absent"
-
-    @cached_property
-    def begins_late(self) -> bool:
-        """Whether the oldest records have been retired. Everybody may see the very first."""
-        return self.view.whole and self.numbered(1) is None
+        return "retired" if self.view.retired() and self.view.viewer.sees(domain) else "absent"
 
 
 def version_of(record: ev.Record, key: str) -> int:

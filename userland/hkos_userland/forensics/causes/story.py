@@ -33,6 +33,8 @@ class Story:
         self.root = log.lineage(record.task)[0]
         self.cut_behind = self.cut_ahead = False
         start = log.start(self.root)
+        self.headless = bool(not start and log.view.retired())
+        """Whether its first records may have been retired."""
         whole = Selection(tasks=self._tasks(record, start), kinds=KINDS)
         records = self._around(whole, None)
         self._last = records[-1][0] if records else seq

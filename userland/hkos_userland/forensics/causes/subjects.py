@@ -81,5 +81,5 @@ def _answer(inquiry: Inquiry, call: Moment) -> Moment | None:
 def _unknown(inquiry: Inquiry, name: str) -> str:
     view = inquiry.log.view
     where = "this bundle" if not view.whole else "the log" if view.viewer.operator else "your view"
-    retired = " (its oldest records are retired)" if inquiry.log.begins_late else ""
+    retired = " (its oldest records are retired)" if view.retired() else ""
     return f"{where}{retired} has no record {name}; give a number or a call id from hkos audit log"

@@ -1,6 +1,6 @@
 """One step back: what gave a value to a moment. Both directions of `why` are built on this."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple
