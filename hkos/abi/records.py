@@ -71,6 +71,9 @@ class Retired(Event, frozen=True):
 class Recovered(Event, frozen=True):
     """This log came from a backup, so it may lack effects that ran. New ones are held."""
 
+    lacks: int = 0
+    """How many later records a witness, or the log that it replaced, had seen."""
+
 
 class Reconciled(Event, frozen=True):
     """An operator has dealt with what the backup lacked."""

@@ -16,7 +16,7 @@ from hkos.cli.output import inert, print_json
 from hkos.cli.remedies import APPARMOR, Host
 from hkos.home import Home
 from hkos.reader.client import standing
-from hkos.supervisor import doors, status
+from hkos.supervisor import doors, status, upkeep
 from hkos.supervisor.plan import check_secrets
 from hkos_fastpath.inference.engine import models as engine
 from hkos_policies import people, policy
@@ -42,6 +42,8 @@ def doctor(options: Namespace) -> int:
         findings.append(Finding("sharing", "fail", str(error)))
     else:
         findings.append(_membership(home) if home.guest else _state(home))
+        if not home.guest:
+            findings += _upkeep(home)
         if options.config or not home.guest:
             findings += _configuration(options.config, home)
     if options.json:
@@ -100,6 +102,21 @@ def _state(home: Home) -> Finding:
             "state", "warn", detail, "free some space: on a full disk, calls are refused"
         )
     return Finding("state", "ok", detail)
+
+
+def _upkeep(home: Home) -> Iterator[Finding]:
+    """With the kernel down, this is how its last run ended."""
+    kept = upkeep.read(home)
+    for witness in kept.witnesses:
+        if witness.trouble:
+            fix = "mend it, and it gets the newest checkpoint; until then a cut may go unseen"
+            yield Finding("witness", "warn", f"{witness.name} fails: {witness.trouble}", fix)
+        else:
+            yield Finding("witness", "ok", f"{witness.name} has seen {witness.length} records")
+    if kept.trouble:
+        yield Finding("steward", "warn", kept.trouble, "mend it; the steward tries every minute")
+    if os.path.exists(home.root / upkeep.RESTORED):  # noqa: PTH110 - it never raises
+        yield Finding("restore", "warn", upkeep.AFTER_RESTORE, upkeep.RECONCILE)
 
 
 def _sharing(config: Config, home: Home) -> Iterator[Finding]:

@@ -16,6 +16,7 @@ from hkos.cli.output import inert, observe_banner, print_json, print_table
 from hkos.home import Home
 from hkos.operator import inside, not_running
 from hkos.supervisor import status as published
+from hkos.supervisor import upkeep
 from hkos_fastpath.tools.mcp import health
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def up(options: Namespace) -> int:
         elif options.detach and not engine.is_cached(model):
             notes.append(f"the first call waits for {model} to download; hkos pull does it now")
     supervisor = Supervisor(home, config, path, options.mode, options.unconfined)
-    for note in notes:
+    for note in (*notes, *map(inert, supervisor.notes)):
         print("note:", note, file=sys.stderr, flush=True)
     return (
         _detach(supervisor, home) if options.detach else _supervise(supervisor, sys.stdout.fileno())
@@ -65,7 +66,10 @@ def status(options: Namespace) -> int:
     if not (running := published.read(home := Home.find())):
         raise not_running(home)
     servers, you = health.read(home), ""
-    if home.guest:
+    kept = upkeep.Upkeep([], "") if home.guest else upkeep.read(home)
+    if not home.guest:
+        running = replace(running, restored=(home.root / upkeep.RESTORED).exists())
+    else:
         from hkos.reader.client import standing
 
         try:
@@ -75,7 +79,8 @@ def status(options: Namespace) -> int:
         except Denied:
             you = "not named in its policy"
     if options.json:
-        print_json({**to_builtins(running), "mcp": servers, **({"you": you} if you else {})})
+        more = {"mcp": servers, "witnesses": kept.witnesses, "steward_trouble": kept.trouble}
+        print_json({**to_builtins(running), **more, **({"you": you} if you else {})})
     else:
         print(_summary(running), end=f"\n  you     {you}\n\n" if you else "\n\n")
         rows = ((p.name, p.pid, p.restarts) for p in (*running.processes, *running.helpers))
@@ -84,12 +89,26 @@ def status(options: Namespace) -> int:
             print()
             states = ((s.name, s.domain, "up" if s.up else f"down: {s.cause}") for s in servers)
             print_table(("MCP SERVER", "DOMAIN", "STATE"), states)
+        _print_upkeep(kept)
     return 0
+
+
+def _print_upkeep(kept: upkeep.Upkeep) -> None:
+    if kept.witnesses:
+        print()
+        rows = (
+            (each.name, each.length or None, f"failing: {each.trouble}" if each.trouble else "ok")
+            for each in kept.witnesses
+        )
+        print_table(("WITNESS", "RECORDS", "STATE"), rows)
+    if kept.trouble:
+        print(f"\nThe steward is failing: {inert(kept.trouble)}")
 
 
 def _summary(running: published.Status) -> str:
     state = "serving" if running.serving else "not serving (it is starting, or see its log)"
     banner = f"{observe_banner(running.observed)}\n" if running.observed else ""
+    banner += f"RESTORED: {upkeep.AFTER_RESTORE}; {upkeep.RECONCILE}.\n" * running.restored
     shared = ", shared with other users" if running.shared else ""
     return (
         f"{banner}HKOS is {state} in {running.mode} mode{shared}.\n"

@@ -71,7 +71,7 @@ class Plan:
         return groups
 
     def helpers(self) -> list[Group]:
-        """The spawner's group, then each engine's."""
+        """The spawner's group, then each engine's, then the witnesses' if there are any."""
 
         def spec() -> bytes:
             return msgpack.encode(spawner_spec(self.config, self.path, self.home, self.unconfined))
@@ -91,7 +91,17 @@ class Plan:
             )
             # A model that nobody asked for is not downloaded until somebody does.
             groups.append(Group([worker], on_demand=None if self.config.models else answering))
+        if self.config.audit.witness_folders or self.config.audit.witness_commands:
+            cwd = str(self.path.parent if self.path else self.home.root)
+            arguments = _module("hkos.steward.witnessing", str(self.home.root), cwd)
+            environment = _environment(*_SANDBOX, *_NETWORK) | witness_variables(self.config)
+            groups.append(Group([Program("witnesses", arguments, environment, [], self._audit)]))
         return groups
+
+    def steward(self) -> Program:
+        """One round of its work."""
+        arguments = _module("hkos.steward", str(self.home.root))
+        return Program("steward", arguments, _environment("TMPDIR"), [], self._audit)
 
     def reader(self, listener: socket.socket) -> Group:
         """What answers other users' queries, for a kernel that is shared."""
@@ -132,6 +142,9 @@ class Plan:
         passed = [ready_fd, *descriptors.values()]
         return Program(name, _module("hkos.process"), environment, passed, boot)
 
+    def _audit(self) -> bytes:
+        return msgpack.encode(self.config.audit)
+
     def _embedded(self) -> dict[str, str]:
         local = {name: m for name, m in policy.models(self.config).items() if not m.url}
         return {
@@ -165,6 +178,13 @@ def check_secrets(config: Config) -> None:
     server_keys(config)
     sandbox_secrets(config)
     webhook(config)
+    witness_variables(config)
+
+
+def witness_variables(config: Config) -> dict[str, str]:
+    if missing := [name for name in config.audit.witness_env if name not in os.environ]:
+        raise ConfigError(f"[audit]: witness_env: ${missing[0]} is not set; set it")
+    return {name: os.environ[name] for name in config.audit.witness_env}
 
 
 def provider_keys(config: Config) -> dict[str, str]:

@@ -34,6 +34,9 @@ def needs_restart(old: Config, new: Config) -> list[str]:
 
     def launched(config: Config) -> dict[str, object]:
         tables: dict[str, object] = {f"[kernel] {k}": getattr(config.kernel, k) for k in BOOT_KEYS}
+        # A sandbox that is running could not be kept from a new folder.
+        fixed = (key for key in config.audit.__struct_fields__ if key != "retention")
+        tables |= {f"[audit] {key}": getattr(config.audit, key) for key in fixed}
         tables |= {f"[models.{name}]": model for name, model in config.models.items()}
         return tables | {f"[mcp.{name}]": replace(s, pack=None) for name, s in config.mcp.items()}
 

@@ -14,12 +14,12 @@ from pathlib import Path
 from hkos.abi.errors import Unavailable
 from hkos.home import Home
 from hkos.lobby import READER_SOCKET
-from hkos.supervisor import descriptors, doors, reloading, status
+from hkos.supervisor import descriptors, doors, reloading, rounds, status, upkeep
 from hkos.supervisor.keeper import STOP_S, Keeper
 from hkos.supervisor.plan import Plan
 from hkos_policies import people
 from hkos_policies.problems import ConfigError
-from hkos_policies.schema import Config
+from hkos_policies.schema import Audit, Config
 
 
 class Supervisor:
@@ -30,6 +30,8 @@ class Supervisor:
     ) -> None:
         self._home, self._started_at = home, time.time()
         self._lock = _claim(home)
+        self.notes = _open_log(home, config.audit)
+        """What the operator should be told."""
         listeners, shared = {"http": doors.http(config)}, people.serves_others(config)
         doors.make(home, shared=shared)
         try:
@@ -63,9 +65,12 @@ class Supervisor:
             door = await asyncio.start_server(serve, sock=self._reloads)
             on_serving(self._status())
             _tell_systemd(b"READY=1")
+            stewarding = asyncio.create_task(rounds.keep(self._plan, self._publish))
             await stopping
             _tell_systemd(b"STOPPING=1")
             door.close()
+            stewarding.cancel()
+            await asyncio.wait([stewarding])
         # The fast path first: its last effects need the spawner, and its last records the core.
         for keeper in (*reversed(self._kernel), *self._helpers):
             await keeper.stop()
@@ -99,6 +104,8 @@ class Supervisor:
             unconfined=self._plan.unconfined,
             observed=[name for name, agent in self._plan.config.agents.items() if agent.observe],
             shared=self._queries is not None,
+            hidden=self._plan.config.audit.folders,
+            restored=(self._home.root / upkeep.RESTORED).exists(),
         )
 
     def _publish(self) -> None:
@@ -108,26 +115,44 @@ class Supervisor:
             logging.error("the status could not be written: %s", error)
 
 
-def _claim(home: Home) -> int:
-    """Returns the lock that the kernel's processes will share."""
+def make_private(home: Home) -> None:
     shared = home.root.exists() and home.root.stat().st_mode & stat.S_ISVTX
     if shared or home.root in (Path.home(), *Path.home().parents):
         raise ConfigError(f"HKOS_HOME is {home.root}, and would be made private; name a new folder")
     os.umask(0o077)
+    home.root.mkdir(parents=True, exist_ok=True)
+    home.root.chmod(0o700)
+
+
+def _claim(home: Home) -> int:
+    """Returns the lock that the kernel's processes will share."""
+    make_private(home)
     descriptors.raise_limit()
     for folder in (home.audit, home.payloads, home.keys, home.witness, home.snapshots, home.links):
         folder.mkdir(parents=True, exist_ok=True)
-    home.root.chmod(0o700)
     if status.lock(home, "supervisor", wait_s=0.1) is None:
         raise Unavailable(f"a kernel is already running in {home.root}; see hkos status")
     (home.run / "status.json").unlink(missing_ok=True)
     if (lock := status.lock(home, "kernel", wait_s=STOP_S)) is None:
         raise Unavailable(f"processes of an earlier kernel still run in {home.root}; end them")
+    upkeep.forget(home)
+    return lock
+
+
+def _open_log(home: Home, audit: Audit) -> list[str]:
+    """Most starts need neither import, and are the quicker for it."""
+    if (home.root / upkeep.SWAPPING).exists():
+        raise Unavailable(upkeep.CUT_OFF)
+    notes = []
+    if audit.folders or (home.witness / "folders.json").exists():
+        from hkos.supervisor.witnesses import admit
+
+        notes = admit(home, audit)
     if not (home.witness / "checkpoint.json").exists():
         from hkos_tcb.founding import found
 
         found(home)
-    return lock
+    return notes
 
 
 def _tell_systemd(news: bytes) -> None:

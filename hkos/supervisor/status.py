@@ -32,13 +32,17 @@ class Status(Struct, frozen=True):
     started_at: float
     processes: list[Process]
     helpers: list[Process]
-    """The spawner, the engine workers and the reader, which are outside the kernel."""
+    """The spawner, the engine workers, the reader and the witnesses' courier."""
     unconfined: bool = False
     """Whether programs may run on a host that has no sandbox."""
     observed: list[str] = []
     """The agents that are in observe mode. Other users are not told."""
     shared: bool = False
     """Whether other users can reach it."""
+    hidden: list[str] = []
+    """The folders of its witnesses and its archive, which no sandbox may reach."""
+    restored: bool = False
+    """Its log came from a backup, and effects wait for an operator."""
 
 
 def lock(home: Home, name: str, *, wait_s: float, how: int = fcntl.LOCK_EX) -> int | None:

@@ -29,7 +29,7 @@ def spawner_spec(
         sandbox = profile.Profile(
             read=tuple(entry.read),
             write=tuple(entry.write),
-            hide=tuple(map(str, (home.root, path, *doors))),
+            hide=tuple(map(str, (home.root, path, *doors, *config.audit.folders))),
             cwd=str(path.parent),
             env=entry.env,
             memory_bytes=entry.memory_mb << 20,

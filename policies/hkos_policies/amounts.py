@@ -8,7 +8,7 @@ from hkos_policies.problems import ConfigError
 from hkos_policies.schema import Amount
 
 WINDOWS_S = {"hour": 3600, "day": 86_400}
-DURATIONS_S = {"": 1, "s": 1, "m": 60, "h": 3600}
+DURATIONS_S = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 _NUMBER = r"\s*([0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?)\s*"
 
@@ -31,9 +31,11 @@ def limit(written: Amount, unit: Unit) -> Limit:
 def duration_ns(written: float | str | None) -> int | None:
     if written is None:
         return None
-    found = re.fullmatch(rf"{_NUMBER}([smh]?)\s*", _text(written))
+    found = re.fullmatch(rf"{_NUMBER}([smhd]?)\s*", _text(written))
     if not found or not 0 < (seconds := Decimal(found[1]) * DURATIONS_S[found[2]]) <= 10**9:
-        raise ConfigError(f'{written!r} is no duration; write seconds, or "90s", "10m" or "2h"')
+        raise ConfigError(
+            f'{written!r} is no duration; write seconds, or "90s", "10m", "2h" or "30d"'
+        )
     return int(seconds * 10**9)
 
 

@@ -2,6 +2,8 @@
 
 import re
 import tomllib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -9,10 +11,21 @@ from urllib.parse import urlsplit
 from msgspec import ValidationError, convert, to_builtins
 from msgspec.structs import replace
 
-from hkos_policies import packs
+from hkos_policies import keeping, packs
 from hkos_policies.policy import build
 from hkos_policies.problems import ConfigError, at, unknown
-from hkos_policies.schema import Agent, Config, Domain, Kernel, Mcp, Model, Share, Table, Tool
+from hkos_policies.schema import (
+    Agent,
+    Audit,
+    Config,
+    Domain,
+    Kernel,
+    Mcp,
+    Model,
+    Share,
+    Table,
+    Tool,
+)
 
 T = TypeVar("T", bound=Table)
 
@@ -28,41 +41,49 @@ SANDBOX_KEYS = "read", "write", "env", "memory_mb", "hosts", "secrets"
 NAMES: dict[type[Table], str] = {Model: r"[\w./:-]+", Tool: r"[\w-]{1,128}|[\w-]{0,127}\*"}
 
 
-def load(path: Path) -> Config:
-    """The configuration, with its paths made absolute, if a policy can be built from it."""
+def load(path: Path, *, here: bool = True) -> Config:
+    """The configuration, with its paths made absolute, if a policy can be built from it.
+
+    One that is not to run `here` may name paths that this host lacks.
+    """
     with at(str(path)):
         try:
             with path.open("rb") as file:
                 data = file.read(MAX_BYTES + 1)
             if len(data) > MAX_BYTES:
                 raise ConfigError(f"it is larger than the limit of {MAX_BYTES} bytes")
-            return parse(data.decode("utf-8-sig"), path.resolve().parent)
+            return parse(data.decode("utf-8-sig"), path.resolve().parent, here=here)
         except OSError as error:
             raise ConfigError(f"{error.strerror}; hkos init writes a configuration") from None
         except UnicodeError:
             raise ConfigError("it is not UTF-8 text; save it as UTF-8") from None
 
 
-def parse(text: str, folder: Path) -> Config:
+def parse(text: str, folder: Path, *, here: bool = True) -> Config:
     try:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"not valid TOML: {error}") from None
     _refuse_strangers(document, Config)
-    sections = {name: _section(name, document.get(name, {}), folder) for name in SECTIONS}
+    anchor = partial(_anchored, folder, strict=here)
+    sections = {name: _section(name, document.get(name, {}), anchor) for name in SECTIONS}
     named = _table({"packs": document.get("packs", [])}, Config).packs
     used = [(pack, "") for pack in named]
     used += [(server.pack, f"{name}_") for name, server in sections["mcp"].items() if server.pack]
     if used:
         tools = packs.overlay(packs.tables(used), document.get("tools", {}))
-        sections["tools"] = _section("tools", tools, folder)
+        sections["tools"] = _section("tools", tools, anchor)
     with at("[kernel]"):
         kernel = _table(document.get("kernel", {}), Kernel)
         listen_address(kernel)
         if kernel.approval_webhook:
             with at("approval_webhook"):
                 check_url(kernel.approval_webhook)
-    config = Config(kernel, packs=named, **sections)
+    with at("[audit]"):
+        audit = keeping.settle(_table(document.get("audit", {}), Audit), folder)
+        config = Config(kernel, packs=named, audit=audit, **sections)
+        if here:
+            keeping.check_commands(config, folder)
     if not config.domains:
         # With no domain defined, a misspelt one has no budget to slip out of.
         config = replace(config, domains={a.domain: Domain() for a in config.agents.values()})
@@ -77,7 +98,7 @@ def listen_address(kernel: Kernel) -> tuple[str, int]:
     return found[1], int(found[2])
 
 
-def _section(section: str, entries: object, folder: Path) -> dict[str, Any]:
+def _section(section: str, entries: object, anchor: Callable[[str], str]) -> dict[str, Any]:
     if not isinstance(entries, dict):
         raise ConfigError(f"write each of the {section} as a table, [{section}.NAME]")
     kind, tables = SECTIONS[section], {}
@@ -85,7 +106,7 @@ def _section(section: str, entries: object, folder: Path) -> dict[str, Any]:
         with at(f"[{section}.{name}]"):
             if not re.fullmatch(NAMES.get(kind, r"[\w-]{1,64}"), name, re.ASCII):
                 raise ConfigError("a name is up to 64 letters, digits, _ and -")
-            tables[name] = _settle(_table(entry, kind), folder)
+            tables[name] = _settle(_table(entry, kind), anchor)
     return tables
 
 
@@ -113,7 +134,7 @@ def _table(entry: object, kind: type[T]) -> T:
         raise ConfigError(f"{where.rstrip('`')}: {what}" if where else what) from None
 
 
-def _settle(entry: Table, folder: Path) -> Table:
+def _settle(entry: Table, anchor: Callable[[str], str]) -> Table:
     """Check what a type cannot, and anchor paths to the file's own folder."""
     match entry:
         case Tool(python=str(), command=[_, *_]):
@@ -133,9 +154,7 @@ def _settle(entry: Table, folder: Path) -> Table:
         case Tool() | Mcp() if twice := entry.env.keys() & entry.secrets:
             raise ConfigError(f"{min(twice)} is in both env and secrets; leave it out of one")
         case Tool() | Mcp() | Agent():
-            read, write = (
-                [_existing(folder, p) for p in paths] for paths in (entry.read, entry.write)
-            )
+            read, write = list(map(anchor, entry.read)), list(map(anchor, entry.write))
             return replace(entry, read=read, write=write)
         case Model(url=str() | [*_]):
             if not 0 < len(entry.urls) == len(set(entry.urls)):
@@ -147,7 +166,7 @@ def _settle(entry: Table, folder: Path) -> Table:
         case Model() if idle := {"server", "share_cache", "saved_prompts"} & {*to_builtins(entry)}:
             raise ConfigError(f"{min(idle)} needs a url; it does nothing for the embedded engine")
         case Model(model=str(model)) if model.startswith((".", "/", "~")):
-            return replace(entry, model=_existing(folder, model))
+            return replace(entry, model=anchor(model))
     return entry
 
 
@@ -171,8 +190,8 @@ def check_url(url: str) -> None:
         raise ConfigError("url: it holds a secret; name a variable in key_env instead")
 
 
-def _existing(folder: Path, written: str) -> str:
+def _anchored(folder: Path, written: str, *, strict: bool) -> str:
     try:
-        return str((folder / Path(written).expanduser()).resolve(strict=True))
+        return str((folder / Path(written).expanduser()).resolve(strict=strict))
     except (OSError, RuntimeError, ValueError):
         raise ConfigError(f"the path {written!r} does not exist, seen from {folder}") from None

@@ -12,6 +12,8 @@ from hkos_policies import amounts, hosts, lending, people, rules
 from hkos_policies.problems import ConfigError, at, unknown
 from hkos_policies.schema import Agent, Budgeted, Config, Domain, Mcp, Model, Tool
 
+TRACING_KEYS = {"effect", "risk", "targets", "prose", "known", "trusted", "yaml", "confidential"}
+
 
 def models(config: Config) -> dict[str, Model]:
     """With none configured, the embedded engine is the default."""
@@ -117,7 +119,8 @@ def _tool(tool: Tool) -> ToolRule:
     with at("approve_if"):
         approve_if = tool.approve_if and rules.prepare(tool.approve_if)
     irreversible = tool.effect == "irreversible"
-    return ToolRule(irreversible, risk, deny_if, approve_if, tool.public, tool.idempotent)
+    tracing = {key: value for key, value in to_builtins(tool).items() if key in TRACING_KEYS}
+    return ToolRule(irreversible, risk, deny_if, approve_if, tool.public, tool.idempotent, tracing)
 
 
 def _agent(name: str, agent: Agent, config: Config) -> AgentRule:
@@ -187,9 +190,11 @@ def _tool_code(config: Config) -> Iterator[str]:
             yield from (module, f"{module}.py")
     entries: list[Tool | Mcp] = [*config.tools.values(), *config.mcp.values()]
     for entry in entries:
+        yield from entry.read
+    for command in (*(entry.command for entry in entries), *config.audit.witness_commands):
         # Whoever runs the agent is told these, and an option or an address may hold a secret.
-        yield from (*entry.read, *(w for w in entry.command if not re.search(r"^-|[=:\n]", w)))
-        if entry.command[:1] == ["npx"]:
+        yield from (word for word in command if not re.search(r"^-|[=:\n]", word))
+        if command[:1] == ["npx"]:
             yield "node_modules"
 
 

@@ -15,6 +15,7 @@ Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")]
 ServerKind = Literal["vllm", "sglang", "llama", "openai", "anthropic", "other"]
 
 TOOL_TIMEOUT_S = 30
+WITNESS_TIMEOUT_S = 5
 
 
 class Table(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -34,6 +35,20 @@ class Kernel(Budgeted, frozen=True):
     approval_webhook: Text | None = None
     approval_webhook_env: Text | None = None
     operators: list[Text] = []
+
+
+class Audit(Table, frozen=True):
+    witness_folders: list[Text] = []
+    witness_commands: list[Annotated[list[str], Meta(min_length=1)]] = []
+    witness_env: list[Variable] = []
+    witness_timeout_s: Annotated[float, Meta(gt=0, le=600)] = WITNESS_TIMEOUT_S
+    retention: float | str | None = None
+    archive: Text | None = None
+
+    @property
+    def folders(self) -> list[str]:
+        """The kernel's own, like its state folder."""
+        return [*self.witness_folders, *filter(None, [self.archive])]
 
 
 class Model(Table, frozen=True):
@@ -149,3 +164,4 @@ class Config(Table, frozen=True):
     tools: dict[str, Tool] = {}
     mcp: dict[str, Mcp] = {}
     packs: list[Text] = []
+    audit: Audit = Audit()

@@ -1,0 +1,165 @@
+import os
+import shutil
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+import hkos
+from hkos.home import Home
+from hkos.steward import retention, snapshotting
+from hkos.steward.__main__ import tend
+from hkos_policies.schema import Audit
+from hkos_userland.forensics.verification import verify
+from tests.keeping.rig import CLERK, events, lines, readable, references, refused
+from tests.kernel import eventually
+
+ARCHIVED = f'{CLERK}\n[audit]\narchive = "cold"\n'
+BULK = os.urandom(200_000).hex()
+
+
+def work(key):
+    """Leaves something of each kind that the state refers to, among much that it does not."""
+    with hkos.connect(key=key, goal="old-goal") as task:
+        task.mem_write("note", f"old-value {BULK}")
+        task.mem_write("note", "live-value")
+        task.irrev_commit("refund", {"amount": 5}, key="once")
+        with pytest.raises(hkos.ApprovalPending):
+            task.irrev_commit("pay", {"amount": 900, "account": "live-payee"})
+        with pytest.raises(hkos.InDoubt):
+            task.irrev_commit("refund", {"amount": 7, "account": "live-doubt", "then": "raise"})
+        return task.id, task.checkpoint("live-state")
+
+
+def test_the_state_outlives_its_records(boot, tmp_path):
+    kernel, cold = boot(ARCHIVED), tmp_path / "cold"
+    first, point = work(key := kernel.key("clerk"))
+    with hkos.connect(key=key) as live:
+        prompt = [{"role": "user", "content": "live-message"}]
+        live.llm_infer(prompt)
+        kernel.cli("audit", "checkpoint")
+        assert kernel.json("audit", "archive", "--older-than", "1h")["retired"] == 0
+        retired = kernel.json("audit", "archive")["retired"]
+        live.llm_infer(prompt)
+    assert kernel.records("Inferred")[-1]["payloads"]["prompt"][0]["content"] == "live-message"
+    assert [line["seq"] for line in lines(cold)] == list(range(1, retired + 1))
+    assert lines(kernel.home)[0]["seq"] == retired + 1
+    assert "old-" not in readable(kernel.home, references(cold))
+    thinned = (kernel.home / f"payloads/{0:016}.sealed").stat()
+    assert thinned.st_blocks * 512 < len(BULK) / 4 < thinned.st_size
+    assert verify(Home(cold)).records == retired
+    assert kernel.json("audit", "verify", "--payloads")["ok"]
+    assert not (cold / "keys").exists()
+    (cold / "keys").symlink_to(kernel.home / "keys")
+    assert BULK in readable(cold, references(cold))
+
+    kernel.crash()
+    kernel.up()
+    assert kernel.budget("agent clerk")["spent"] == 12
+    assert "live-payee" in kernel.cli("approvals", "--json")
+    assert "live-doubt" in kernel.cli("effects", "--json")
+    with hkos.connect(key=key) as task:
+        assert task.mem_read("note") == "live-value"
+        assert task.irrev_commit("refund", {"amount": 5}, key="once") == {"paid": 5}
+        assert task.restore(point) == "live-state"
+    assert len(kernel.paid()) == 2
+
+    kernel.cli("audit", "erase", first, "--yes")
+    left = readable(cold, references(cold))
+    assert not any(text in left for text in ("old-goal", "live-state", "live-payee"))
+
+
+def test_the_steward_snapshots_indexes_and_retires_unasked(boot):
+    kernel = boot(CLERK)
+    with hkos.connect(key=kernel.key("clerk")) as task:
+        assert list(kernel.home.glob("snapshots/*")) == []
+        while sum(f.stat().st_size for f in kernel.home.glob("audit/*")) < 17 << 20:
+            task.fork(tools=["lookup"] * 1000).close()
+        eventually(lambda: any(kernel.home.glob("snapshots/*.snapshot")))
+        eventually(lambda: any(kernel.home.glob("index/*")))
+        task.mem_write("note", "kept")
+    kernel.down()
+    assert events(kernel.home, "Retired") == []
+    kernel.configure(f"{CLERK}\n[audit]\nretention = 0.001\n")
+    kernel.up()
+    eventually(lambda: (kernel.home / "run/steward.json").exists())
+    assert kernel.json("status")["steward_trouble"] == ""
+    assert not (kernel.home / f"audit/{0:016}.log").exists()
+    with hkos.connect(key=kernel.key("clerk")) as task:
+        assert task.mem_read("note") == "kept"
+
+
+class Crash(BaseException):
+    pass
+
+
+def test_a_crash_at_any_step_loses_nothing(boot, tmp_path, monkeypatch):
+    kernel = boot(CLERK)
+    work(kernel.key("clerk"))
+    kernel.down()
+    retention.close_segments(Home(kernel.home), 0)
+    kernel.up().down()
+    whole, wanted = lines(kernel.home), references(kernel.home)
+
+    for step in count():
+        home, cold = Home(tmp_path / f"{step}/home"), tmp_path / f"{step}/cold"
+        shutil.copytree(kernel.home, home.root, ignore=shutil.ignore_patterns("run"))
+        cold.mkdir()
+        audit, steps = Audit(retention=1e-6, archive=str(cold)), count()
+
+        def failing(act, step=step, steps=steps):
+            def attempt(*arguments, **options):
+                if next(steps) >= step:
+                    raise Crash
+                return act(*arguments, **options)
+
+            return attempt
+
+        with monkeypatch.context() as patch:
+            for owner, name in ((os, "fsync"), (Path, "unlink"), (Path, "replace")):
+                patch.setattr(owner, name, failing(getattr(owner, name)))
+            try:
+                assert tend(home, audit) == []
+                break
+            except Crash:
+                pass
+        verify(home, payloads=True)
+        assert tend(home, audit) == []
+        verify(home, payloads=True)
+        assert lines(cold)[: len(whole)] == whole
+        left = readable(home.root, wanted)
+        assert "old-" not in left
+        assert all(f"live-{kind}" in left for kind in ("value", "payee", "doubt", "state"))
+    assert step > 20
+
+
+def test_nothing_goes_that_is_damaged_unsaved_or_unconfirmed(boot, tmp_path):
+    kernel = boot(CLERK)
+    kernel.key("clerk")
+    kernel.down()
+    segment = kernel.home / f"audit/{0:016}.log"
+    assert "neither archive nor retention" in refused(kernel, "audit", "archive", status=2)
+    retention.close_segments(Home(kernel.home), 0)
+    assert "gone for good" in refused(kernel, "audit", "archive", "--older-than", "0.001")
+
+    kernel.configure(ARCHIVED)
+    (tmp_path / "cold/audit").mkdir(parents=True)
+    (foreign := tmp_path / "cold/audit" / segment.name).write_text("another log")
+    assert "is not this log's" in refused(kernel, "audit", "archive")
+    assert foreign.read_text() == "another log"
+    foreign.unlink()
+    segment.write_bytes(segment.read_bytes().replace(b"KeyCreated", b"KeyCreatec"))
+    assert "is changed" in refused(kernel, "audit", "archive")
+    assert segment.exists()
+    (troubles, *_) = tend(Home(kernel.home), Audit(retention=1e-6))
+    assert troubles.startswith("retention: record")
+
+
+def test_snapshots_thin_out_with_age():
+    kept = [7]
+    for length in range(10, 10_001, 10):
+        kept.append(length)
+        kept = [each for each in kept if each not in snapshotting.surplus(kept, base=7)]
+    assert kept[0] == 7
+    assert kept[-2:] == [9_990, 10_000]
+    assert 8 < len(kept) < 24
