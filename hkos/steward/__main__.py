@@ -33,9 +33,11 @@ def tend(home: Home, audit: Audit) -> list[str]:
         if age_ns := duration_ns(audit.retention):
             retention.apply(home, age_ns, Path(audit.archive) if audit.archive else None)
 
+    def index() -> None:
+        catch_up(home)
+
     troubles = []
-    chores = {"snapshot": snapshot, "retention": retire, "index": lambda: catch_up(home)}
-    for name, chore in chores.items():
+    for name, chore in {"snapshot": snapshot, "retention": retire, "index": index}.items():
         try:
             with orders.alone(home):
                 chore()

@@ -15,6 +15,7 @@ from hkos.abi import records as ev
 from hkos.home import Home
 from hkos.steward import erasure, lineage, sparse
 from hkos.supervisor import witnesses
+from hkos_policies.schema import WITNESS_TIMEOUT_S
 from hkos_tcb.chain import Corrupt
 from hkos_tcb.snapshots import Snapshot
 from hkos_tcb.store import Store
@@ -70,7 +71,7 @@ def of_folders(backup: Home, state: Snapshot, survivors: list[Home]) -> Aftermat
 def of_witness(backup: Home, folder: Path) -> Testimony | None:
     try:
         point = witnesses.newest(folder)
-        founder = witnesses.within(witnesses.WITNESS_TIMEOUT_S, lambda: _signers(folder))[:1]
+        founder = witnesses.within(WITNESS_TIMEOUT_S, lambda: _signers(folder))[:1]
     except FileNotFoundError:
         return None
     except (OSError, Corrupt) as error:

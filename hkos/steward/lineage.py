@@ -72,7 +72,7 @@ def tree(home: Home, task: str) -> Tree | None:
 
 
 def records(home: Home, wanted: Callable[[bytes], bool]) -> Iterator[ev.Record]:
-    """Those whose lines are wanted. The chain is not checked, so a damaged log gives what it can."""
+    """Those whose lines are wanted. Nothing is verified, so a damaged log gives what it can."""
     for line in filter(wanted, Store(home).segments().lines()):
         with suppress(ValueError):
             yield json.decode(line, type=_Line).record

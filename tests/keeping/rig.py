@@ -6,11 +6,16 @@ import urllib.request
 from hkos.home import Home
 from hkos_tcb.chain import Corrupt
 from hkos_tcb.vault import Vault
+from tests.e2e.conftest import TOOLS
 
 CLERK = """
 [agents.clerk]
 tools = ["lookup", "refund", "pay"]
 """
+
+
+def reconfigure(kernel, config):
+    kernel.configure(config + TOOLS)
 
 
 def lines(folder):

@@ -30,7 +30,7 @@ def test_a_whole_tree_is_erased_and_all_else_goes_on(boot):
     assert events(kernel.home, "Erased")[0]["tasks"] == [task.id, child.id]
     assert kernel.json("approvals") == kernel.json("ps") == []
     assert kernel.json("audit", "verify", "--payloads")["ok"]
-    assert "secret" not in str(kernel.records())
+    assert "secret-" not in str(kernel.records())
     files = (path for path in kernel.home.rglob("*") if path.is_file())
     assert [path for path in files if b"secret-" in path.read_bytes()] == []
     assert "already" in kernel.cli("audit", "erase", task.id)

@@ -11,7 +11,7 @@ from hkos.steward import retention, snapshotting
 from hkos.steward.__main__ import tend
 from hkos_policies.schema import Audit
 from hkos_userland.forensics.verification import verify
-from tests.keeping.rig import CLERK, events, lines, readable, references, refused
+from tests.keeping.rig import CLERK, events, lines, readable, reconfigure, references, refused
 from tests.kernel import eventually
 
 ARCHIVED = f'{CLERK}\n[audit]\narchive = "cold"\n'
@@ -80,7 +80,7 @@ def test_the_steward_snapshots_indexes_and_retires_unasked(boot):
         task.mem_write("note", "kept")
     kernel.down()
     assert events(kernel.home, "Retired") == []
-    kernel.configure(f"{CLERK}\n[audit]\nretention = 0.001\n")
+    reconfigure(kernel, f"{CLERK}\n[audit]\nretention = 0.001\n")
     kernel.up()
     eventually(lambda: (kernel.home / "run/steward.json").exists())
     assert kernel.json("status")["steward_trouble"] == ""
@@ -142,7 +142,7 @@ def test_nothing_goes_that_is_damaged_unsaved_or_unconfirmed(boot, tmp_path):
     retention.close_segments(Home(kernel.home), 0)
     assert "gone for good" in refused(kernel, "audit", "archive", "--older-than", "0.001")
 
-    kernel.configure(ARCHIVED)
+    reconfigure(kernel, ARCHIVED)
     (tmp_path / "cold/audit").mkdir(parents=True)
     (foreign := tmp_path / "cold/audit" / segment.name).write_text("another log")
     assert "is not this log's" in refused(kernel, "audit", "archive")

@@ -8,7 +8,7 @@ import hkos
 from hkos_policies import loader
 from hkos_policies.problems import ConfigError
 from hkos_sandbox.tiers import Tier, probe
-from tests.keeping.rig import CLERK, lines, refused
+from tests.keeping.rig import CLERK, lines, reconfigure, refused
 from tests.kernel import eventually, need
 
 WITNESSED = f'{CLERK}\n[audit]\nwitness_folders = ["far"]\n'
@@ -74,10 +74,10 @@ def test_a_log_that_a_witness_contradicts_does_not_start(boot, tmp_path):
     shutil.rmtree(kernel.home)
     old.rename(kernel.home)
     assert "the log has fewer" in refused(kernel, "up")
-    kernel.configure(CLERK)
+    reconfigure(kernel, CLERK)
     kernel.up().key("clerk")
     kernel.down()
-    kernel.configure(WITNESSED)
+    reconfigure(kernel, WITNESSED)
     assert f"record {seen['length']} is not the one that it saw" in refused(kernel, "up")
     assert newest(tmp_path / "far") == seen
 
@@ -106,7 +106,7 @@ effect = "reversible"
     kernel.cli("run", "--as", "clerk", "--", "sh", "-c", script)
     assert list(tmp_path.glob("ledger/**/planted")) == [tmp_path / "ledger/planted"]
 
-    kernel.configure(WITNESSED)
+    reconfigure(kernel, WITNESSED)
     assert "[audit] witness_folders" in refused(kernel, "reload", status=2)
 
 

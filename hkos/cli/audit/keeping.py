@@ -133,7 +133,8 @@ def some(names: list[str]) -> str:
 
 
 def _consequences(plan: erasure.Erasure) -> Iterator[str]:
-    yield f"Erases every goal, prompt, reply, argument, result and checkpoint of {some(plan.tasks)}."
+    parts = "goals, prompts, replies, arguments, results and checkpoints"
+    yield f"Erases the {parts} of {some(plan.tasks)}."
     if len(plan.tasks) > 1:
         yield "  They are one tree of tasks, and share a key."
     if plan.live:
@@ -144,6 +145,6 @@ def _consequences(plan: erasure.Erasure) -> Iterator[str]:
         yield f"  {some(plan.doubts)}: still in doubt, with no arguments left to show."
     yield "These stay:"
     yield "  its records: times, tools, prices, hosts and memory keys; its idempotency keys hold"
-    yield f"  values that it wrote to memory{f', now in {some(plan.memory)}' if plan.memory else ''}"
+    yield "  values that it wrote to memory" + f", now in {some(plan.memory)}" * bool(plan.memory)
     yield "  other tasks' copies of the same text, and its workspace"
     yield "  backups and bundles made before now, and whatever models and tools kept"
