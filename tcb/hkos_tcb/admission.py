@@ -65,8 +65,8 @@ class Admission(Struct):
         live = self.open | self.doubts  # A snapshot holds twice what must be one object.
         self.by_key = {key: live.get(each.record.call, each) for key, each in self.by_key.items()}
 
-    def result(self, key: str) -> str:
-        first = self.by_key.get(key)
+    def result(self, key: str | None) -> str:
+        first = self.by_key.get(key := key or "")
         return first.result if first else self.done.get(key, [""])[-1]
 
     def decide_reserve(

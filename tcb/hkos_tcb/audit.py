@@ -9,6 +9,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec import json
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 from hkos.abi import core
 from hkos.abi import records as ev
 from hkos.abi.errors import Invalid, Unavailable
+from hkos.abi.policy import Policy
 from hkos.home import Home
 from hkos_tcb import chain, disk
 from hkos_tcb.invariant import Halt
@@ -38,7 +40,8 @@ class Audit:
         self._vault = Vault(home)
         self._vault.keys.trim(0)
         self._lines: list[bytes] = []
-        self._doomed: list[int] = []
+        self._chores: list[Callable[[], None]] = []
+        """To be done once the lines that ordered them are on disk."""
         self._waiting: list[asyncio.Future[None]] = []
         self._durable = self._chain.length, self._chain.head
         self._loop = asyncio.get_running_loop()
@@ -50,16 +53,21 @@ class Audit:
         ]
 
     async def append(self, call: core.Append) -> None:
-        self._place(call.record)
-        if isinstance(event := call.record.event, ev.Erased):
+        if isinstance(event := call.record.event, ev.Booted | ev.Reloaded):
+            event = replace(event, policy=_discreet(event.policy))
+        self._place(replace(call.record, event=event))
+        if isinstance(event, ev.Erased):
             self.destroy(event.slots)
         elif isinstance(event, ev.Retired):
             self._vault.forget_payloads()
+            # Only whole files are retired, and a quiet kernel would never fill one.
+            self._chores += [partial(s.append, b"") for s in (self._log, self._vault.payloads)]
         if call.durable:
             await self._flushed()
 
     def destroy(self, slots: list[int]) -> None:
-        self._doomed += self._vault.destroy(slots)
+        for offset in self._vault.destroy(slots):
+            self._chores.append(partial(self._vault.keys.wipe, offset, SLOT_BYTES))
 
     async def notes(self, call: core.Notes) -> None:
         for note in call.notes:
@@ -117,11 +125,11 @@ class Audit:
             if lines:
                 reached = self._chain.length, self._chain.head
                 parts = [*self._vault.take(), (self._log, b"".join(lines))]
+                chores, self._chores = self._chores, []
                 # Handing a few records to a thread and back takes longer than their sync.
-                doomed, self._doomed = self._doomed, []
                 await self._on_disk(_write, parts, here=self._may_block and len(lines) <= FEW)
-                for offset in doomed:
-                    await self._on_disk(self._vault.keys.wipe, offset, SLOT_BYTES)
+                for chore in chores:
+                    await self._on_disk(chore)
                 self._durable = reached
                 self._unsigned.set()
             for waiter in waiting:
@@ -142,6 +150,15 @@ class Audit:
         except OSError as error:
             # Memory is now ahead of the log, and a failed sync cannot be trusted a second time.
             raise Halt(f"the audit log cannot be written: {error}") from None
+
+
+def _discreet(policy: Policy) -> Policy:
+    """Without what may hold a secret, since no export can leave out a part of a record."""
+    agents = dict(policy.agents)
+    for name, rule in agents.items():
+        kept = {k: v for k, v in rule.confinement.items() if k not in ("env", "tool_code")}
+        agents[name] = replace(rule, confinement=kept)
+    return replace(policy, agents=agents)
 
 
 def _write(parts: list[tuple[disk.Segments, bytes]]) -> None:

@@ -38,7 +38,10 @@ class Segments:
         for start in self.starts[self._holding(offset) :]:
             with self.path(start).open("rb") as file:
                 file.seek(max(0, offset - start))
-                yield from file
+                for line in file:
+                    yield line
+                    if not line.endswith(b"\n"):  # A live writer may be about to finish it.
+                        break
 
     def read(self, offset: int, size: int) -> bytes:
         start = self.starts[self._holding(offset)] if self.starts else 0
@@ -58,8 +61,8 @@ class Segments:
             sync(self.path(start))
 
     def append(self, data: bytes) -> None:
-        """Returns once `data` is on disk. It never straddles two files."""
-        if not self.starts or self.size - self.starts[-1] >= SEGMENT_BYTES:
+        """Returns once `data` is on disk. It never straddles two files. No data closes a file."""
+        if not self.starts or self.size - self.starts[-1] >= (SEGMENT_BYTES if data else 1):
             self.close()
             self.starts.append(self.size)
         if self._descriptor is None:

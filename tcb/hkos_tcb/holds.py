@@ -59,10 +59,11 @@ class Holds(Struct):
                 kept = self.live(record.at_ns).values()
                 self.by_fingerprint = {hold.terms.fingerprint: hold for hold in kept}
                 self.by_fingerprint[terms.fingerprint] = Hold(record, terms)
-            case ev.Ruled(approved=approved):
-                self.live(record.at_ns)[record.call].approved = approved
+            # In micro mode, a step that was decided while a hold lived can follow its erasure.
+            case ev.Ruled(approved=approved) if hold := self.live(record.at_ns).get(record.call):
+                hold.approved = approved
             case ev.Reserved(approval=approval, fingerprint=fingerprint) if approval:
-                del self.by_fingerprint[fingerprint]
+                self.by_fingerprint.pop(fingerprint, None)
             case ev.Erased(slots=slots):  # Nobody could be shown what they would approve.
                 for fingerprint, hold in list(self.by_fingerprint.items()):
                     if ev.slot_of(hold.record.sealed["args"][0]) in slots:

@@ -6,7 +6,7 @@ and its debit atomic in every mode.
 
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from msgspec import json
 from msgspec.structs import replace
@@ -50,11 +50,13 @@ class Journal:
         return await self._router.call(core.Seal(slot, {k: [v] for k, v in payloads.items()}))
 
     async def refuse(
-        self, why: Refusal, what: tuple[str, str], call: str, task: Task | None, **payloads: bytes
+        self, why: Refusal, what: tuple[Any, ...], call: str, task: Task | None, **payloads: bytes
     ) -> NoReturn:
-        """Record that `what`, an action and its target, was refused, and raise the refusal."""
+        """Record a refusal, and raise it. `what` is the fields of a `Refused`, but for its code."""
         slot = task.slot if task else core.HOST_SLOT
-        fact = record(Refused(*what, why.code), call, task, {}, time.time_ns())
+        fact = record(
+            Refused(what[0], what[1], why.code, *what[2:]), call, task, {}, time.time_ns()
+        )
         parts = {k: [v] for k, v in (payloads | {"reason": json.encode(why.message)}).items()}
         await self._router.call(core.Notes([core.Note(fact, slot, parts)]))
         raise replace(why, recorded=True).error()

@@ -253,3 +253,25 @@ def test_one_tasks_hold_does_not_stop_another_that_can_trace_the_target():
     desk = Desk()
     assert isinstance(desk.reserve("misled", 5, {}, untraced=True), ev.Held)
     assert admitted(desk.reserve("honest", 5, {}))
+
+
+@pytest.mark.parametrize("late", [1, 2])
+def test_a_ruling_or_its_use_may_follow_the_erasure_of_its_hold_in_the_log(late):
+    held = ev.Record(0, ev.Held("pay", 1, {}, "pay 1", [], HOUR), "h", sealed={"args": ["7:0:0:0"]})
+    used = ev.Reserved("pay", 1, {}, "pay 1", approval="h")
+    log, state = [held, ev.Record(0, ev.Ruled(True), "h"), ev.Record(0, used, "c")], Admission()
+    log.insert(late, ev.Record(0, ev.Erased([7])))
+    for record in log:
+        state.apply(record)
+    assert (state.holds.live(0), list(state.open)) == ({}, ["c"])
+
+
+def test_after_a_backup_is_restored_effects_wait_until_it_is_reconciled():
+    desk = Desk(approve_if="args.amount > 5")
+    desk.reserve("hold", 6, {})
+    desk.commit(ev.Ruled(True), "hold")
+    desk.commit(ev.Recovered())
+    assert desk.reserve("plain", 1, {}).concerns == ["restored"]
+    assert desk.reserve("approved before", 6, {}).concerns == ["approve_if", "restored"]
+    desk.commit(ev.Reconciled())
+    assert admitted(desk.reserve("after", 2, {}))

@@ -2,6 +2,7 @@
 
 import hmac
 import time
+from typing import NoReturn
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -32,27 +33,29 @@ class Service:
         router.serve({core.Follow: self.follow, core.Accept: self.accept}, to=["capabilities"])
 
     async def judge(self, call: core.Reserve) -> None:
-        task = await self._authorised(call)
-        if isinstance(why := self._decide(call, task)[0], Refusal) and why.code == "Denied":
-            await self._journal.refuse(why, ("call", call.tool), call.call, task, args=call.args)
+        why, asked, _ = self._decide(call, task := await self._authorised(call))
+        if isinstance(why, Refusal) and why.code == "Denied":
+            await self._refuse(why, call, task, asked)
 
     async def reserve(self, call: core.Reserve) -> bytes | None:
         task = await self._authorised(call)
-        _, sealed = await self._call(
-            core.Seal(task.slot, call.case.evidence | {"args": [call.args]})
-        )
-        event, first, now_ns = self._decide(call, task)
+        payloads = call.case.evidence | {"args": [call.args]}
+        _, sealed = await self._call(core.Seal(task.slot, payloads))
+        event, asked, now_ns = self._decide(call, task)
         if isinstance(event, Refusal):
             if event.code == "ApprovalPending":  # Asking again is how an agent waits.
                 raise replace(event, recorded=True).error()
-            await self._journal.refuse(event, ("call", call.tool), call.call, task, args=call.args)
+            await self._refuse(event, call, task, asked)
         plain = isinstance(event, ev.Reserved) and not (
             event.risk or event.concerns or event.approval or event.lender
         )
         if plain and call.case.free:
             return None
         # A reservation need not wait for the disk: its dispatch comes later in the same log.
-        fact = ev.record(event, call.call, task, sealed, now_ns)
+        fact, first = (
+            ev.record(event, call.call, task, sealed, now_ns),
+            self._state.result(asked.key),
+        )
         await self._journal.commit(fact, durable=not isinstance(event, ev.Reserved))
         if isinstance(event, ev.Held):
             raise replace(Hold(fact, event).refusal(), recorded=True).error()
@@ -78,11 +81,11 @@ class Service:
     async def rule(self, call: core.Rule) -> None:
         hold = self._state.holds.live(time.time_ns()).get(call.hold)
         sealed = await self._seal_beside(hold, note=call.note) if hold else {}
-        hold = self._state.holds.live(now_ns := time.time_ns()).get(call.hold)
+        hold = self._state.holds.live(time.time_ns()).get(call.hold)
         # An approval may be taken back until it is used. A denial stands.
         if not (hold and self._decides(call, hold)) or hold.approved in (False, call.approved):
             raise Invalid(f"no call waits for your word as {call.hold}; see hkos approvals")
-        await self._follow_up(hold.record, ev.Ruled(call.approved), sealed, call.uid, now_ns)
+        await self._follow_up(hold.record, ev.Ruled(call.approved), sealed, call.uid)
 
     async def resolve(self, call: core.Resolve) -> None:
         effect = self._state.doubts.get(call.effect)
@@ -148,28 +151,29 @@ class Service:
     async def follow(self, call: core.Follow) -> None:
         self._state.apply(call.record)
 
-    def _decide(self, call: core.Reserve, task: Task) -> tuple[Decision, str, int]:
-        """Also gives the result that its key has had, and the time."""
+    def _decide(self, call: core.Reserve, task: Task) -> tuple[Decision, ev.Reserved, int]:
+        """Also gives what was asked, and when."""
         key = None if call.key is None else self._digest(task.agent, call.key)
         terms = task.limits["risk"], self._fingerprint(call, task), key, call.case.joins
         args, asked = arguments.parse(call.args), ev.Reserved(call.tool, 0, *terms)
         now_ns = time.time_ns()
-        event = self._state.decide_reserve(call, asked, task, args, now_ns=now_ns)
-        return event, self._state.result(key or ""), now_ns
+        return self._state.decide_reserve(call, asked, task, args, now_ns=now_ns), asked, now_ns
+
+    async def _refuse(
+        self, why: Refusal, call: core.Reserve, task: Task, asked: ev.Reserved
+    ) -> NoReturn:
+        what = "call", call.tool, asked.fingerprint, None if asked.joins else asked.key
+        shown = {name: part for name, parts in call.case.evidence.items() for part in parts}
+        await self._journal.refuse(why, what, call.call, task, **shown, args=call.args)
 
     def _decides(self, order: core.Order, about: Hold | Effect) -> bool:
         domain = about.terms.lender or about.record.domain
         return self._state.policy.admits(order.uid, self._state.policy.approvers, domain)
 
     async def _follow_up(
-        self,
-        first: ev.Record,
-        event: ev.AnyEvent,
-        sealed: ev.Sealed,
-        uid: int | None = None,
-        now_ns: int = 0,
+        self, first: ev.Record, event: ev.AnyEvent, sealed: ev.Sealed, uid: int | None = None
     ) -> None:
-        at_ns = now_ns or time.time_ns()
+        at_ns = time.time_ns()
         await self._journal.commit(replace(first, at_ns=at_ns, event=event, sealed=sealed, uid=uid))
 
     async def _seal_beside(self, first: Effect | Hold, **payloads: bytes) -> ev.Sealed:
