@@ -40,14 +40,11 @@ def run(options: Namespace) -> int:
 
 def _run(options: Namespace) -> NoReturn:
     sandbox.fill_gaps()
-    command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    if not command:
-        raise ConfigError("name a program, as in: hkos run --as AGENT -- python agent.py")
-    given = dict(map(_variable, options.env))
+    command, given = asked(options)
     if (kernel := status.read(home := Home.find())) is None:
         raise not_running(home)
     sandbox.require(host := sandbox.examine(), unconfined=kernel.unconfined)
-    folder, cwd = _places(options.workspace, host)
+    folder, cwd = places(options.workspace, host)
 
     # From here on there is a task to end, so these wait for the program.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
@@ -56,17 +53,10 @@ def _run(options: Namespace) -> NoReturn:
     launcher = layers = None
     outcome = Outcome(1)
     try:
-        env = _environment(task, rules.env, given, networked=host.tier is Tier.FULL)
-        changeable = [Path(path).resolve() for path in filter(None, (folder, *rules.write))]
-        program = sandbox.Program(command, cwd, changeable, os.environ)
-        _warn(host, folder, cwd)
+        job = plan(command, given, task, rules, host, folder, cwd)
         if folder and host.tier is Tier.FULL:
             layers = Workspace.begin(home.workspaces, task.id, folder, task.agent)
-        hide = _hidden(home, kernel)
-        job = Job(
-            task.agent, program, rules, host, cwd, env, hide, folder, layers, task.deadline_ns
-        )
-        launcher = sandbox.Launcher(job, tether)
+        launcher = sandbox.Launcher(job._replace(hide=hidden(home, kernel), layers=layers), tether)
         outcome = launcher.run(on_held=partial(_say, f"it is paused; see hkos resume {task.id}"))
     except sandbox.NotFound as error:
         outcome = Outcome(sandbox.NOT_FOUND, str(error))
@@ -81,7 +71,32 @@ def _run(options: Namespace) -> NoReturn:
     sandbox.exit_like(outcome.code)
 
 
-def _places(named: Path | None, host: Probe) -> tuple[Path | None, Path]:
+def asked(options: Namespace) -> tuple[list[str], dict[str, str]]:
+    """The command, and the variables that it is to be given."""
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        raise ConfigError("name a program, as in: hkos run --as AGENT -- python agent.py")
+    return command, dict(map(_variable, options.env))
+
+
+def plan(
+    command: list[str],
+    given: dict[str, str],
+    task: Task,
+    rules: runs.Confinement,
+    host: Probe,
+    folder: Path | None,
+    cwd: Path,
+) -> Job:
+    """It hides nothing yet, and has no layers."""
+    env = _environment(task, rules.env, given, networked=host.tier is Tier.FULL)
+    changeable = [Path(path).resolve() for path in filter(None, (folder, *rules.write))]
+    program = sandbox.Program(command, cwd, changeable, os.environ)
+    _warn(host, folder, cwd)
+    return Job(task.agent, program, rules, host, cwd, env, [], folder, None, task.deadline_ns)
+
+
+def places(named: Path | None, host: Probe) -> tuple[Path | None, Path]:
     """The workspace, if there is to be one, and the folder in which the program starts."""
     try:
         here = Path.cwd()
@@ -129,9 +144,10 @@ def _warn(host: Probe, folder: Path | None, cwd: Path) -> None:
         _say(f"there is no workspace, since {cwd} {why}; name one with --workspace")
 
 
-def _hidden(home: Home, kernel: status.Status) -> list[Path]:
+def hidden(home: Home, kernel: status.Status | None) -> list[Path]:
     """Those that may not exist are listed only if they do, so that grants around them can work."""
-    certain = [home.root, Path(kernel.home), home.doors, *map(Path, filter(None, [kernel.config]))]
+    published = (kernel.home, kernel.config, *kernel.hidden) if kernel else ()
+    certain = [home.root, home.doors, *map(Path, filter(None, published))]
     others = (home.workspaces, lobby.base(), lobby.BASE, lobby.own().root)
     return certain + [path for path in others if os.access(path, os.F_OK)]
 

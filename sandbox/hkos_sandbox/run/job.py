@@ -33,6 +33,12 @@ class Job(NamedTuple):
     """The workspace. It is read-only unless there are `layers`."""
     layers: Workspace | None
     deadline_ns: int | None
+    drafts: Sequence[Workspace] = ()
+    """Layers over folders that it may read, so that it seems to change those too."""
+
+    @property
+    def copies(self) -> list[Workspace]:
+        return [*([self.layers] if self.layers else []), *self.drafts]
 
     def past(self, limit: str, key: str) -> "Outcome":
         return Outcome(KILLED, f"the run was killed at {limit}; see {key} in [agents.{self.agent}]")

@@ -28,9 +28,8 @@ class Room:
         """The keeper makes it. Raises `Refused` if the job's paths cannot be granted."""
         self._job = job
         self.cell = Cell(profile := _profile(job), _judge(job, profile), job.host)
-        self._owner = None
-        if job.layers and os.geteuid() == 0:
-            self._owner = _idmap.owner(job.layers.folder, self.cell.user)
+        mapped = [each.folder for each in job.copies if os.geteuid() == 0]
+        self._owners = {folder: _idmap.owner(folder, self.cell.user) for folder in mapped}
         self.exposes_sockets = self._exposes_sockets()
         self.cgroup = Cgroup.make(profile.memory_bytes)
 
@@ -60,7 +59,7 @@ class Room:
 
     def private(self) -> list[Path]:
         """The folders that are the run's own, in the full tier."""
-        return [*self.in_memory(), *([self._job.layers.folder] if self._job.layers else [])]
+        return [*self.in_memory(), *(each.folder for each in self._job.copies)]
 
     def lock(self, terminal: int | None, *, unix: bool) -> None:
         """For the program. See `Cell.lock`."""
@@ -88,8 +87,7 @@ class Room:
         return self.cell.full and not all(path.is_file() for path in bound)
 
     def _furnish(self, stand_ins: StandIns) -> dict[Path, int]:
-        layers = self._job.layers
-        trees = {layers.folder: self._overlay(layers)} if layers else {}
+        trees = {layers.folder: self._overlay(layers) for layers in self._job.copies}
         trees[_TTY] = _mounts.clone(_TTY, READ_ONLY)
         user, size = self.cell.user, self.cell.profile.memory_bytes
         trees[_PTS] = _fresh("devpts", NO_EXEC, "newinstance,ptmxmode=666,mode=600")
@@ -118,7 +116,7 @@ class Room:
         with _linux.opened(layers.upper) as upper, _linux.opened(layers.work) as work:
             if os.geteuid() == 0:
                 os.chown(layers.upper, user.pw_uid, user.pw_gid)
-                _idmap.apply(mapped := _mounts.clone(folder, READ_ONLY), self._owner)
+                _idmap.apply(mapped := _mounts.clone(folder, READ_ONLY), self._owners[folder])
                 _mounts.attach(mapped, folder)
             with _linux.opened(folder) as lower:
                 # By descriptor, since a comma or a colon in a name would be taken as syntax.
@@ -151,7 +149,7 @@ def _no_overlay(layers: Workspace, error: OSError) -> str:
 def _profile(job: Job) -> Profile:
     rules, folder = job.confinement, job.folder
     # The program can only make a copy of what is not there to mask.
-    copied = [job.layers.folder] if job.layers else []
+    copied = [each.folder for each in job.copies]
     hide = [path for path in job.hide if os.access(path, os.F_OK) or not within(path, copied)]
     return Profile(
         read=(*rules.read, *([str(folder)] if folder else [])),
@@ -167,9 +165,9 @@ def _profile(job: Job) -> Profile:
 def _judge(job: Job, profile: Profile) -> _view.View:
     masks = job.host.tier is not Tier.NO_NAMESPACES
     view = _view.of_sandbox(profile, "", masks=masks, runtime=job.program.needs)
-    if job.layers:
+    for folder in (each.folder for each in job.copies):
         # What may be read in the workspace is part of it, and may be changed like the rest.
-        tops = {job.layers.folder, *view.write}
-        inside = {path for path in view.read if within(path, tops) == job.layers.folder}
-        view.read -= inside - {job.layers.folder}
+        tops = {folder, *view.write}
+        inside = {path for path in view.read if within(path, tops) == folder}
+        view.read -= inside - {folder}
     return view

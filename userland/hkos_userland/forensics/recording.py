@@ -1,0 +1,112 @@
+"""All that some tasks asked and were told, for a rerun of their program."""
+
+from typing import Any
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+
+from hkos.abi import records as ev
+from hkos.abi.errors import Invalid
+from hkos_userland.forensics.selection import Numbered, Selection
+from hkos_userland.forensics.source import Gone
+from hkos_userland.forensics.view import View
+
+_UNSEEN = "unseen"
+"""In place of the reference to a payload whose record is out of sight."""
+
+
+class Recording(Struct, frozen=True):
+    records: list[Numbered]
+    """Of the tasks and their children. One whose answer lies in another record has borrowed it:
+    a `Read` its `value` and labels, a `Repeated` its `result` and `tool`, and a `Restored` its
+    `state`."""
+    plain: dict[str, bytes]
+    gone: dict[str, str]
+    """What became of the payloads that are not in `plain`."""
+    confinement: dict[str, Any] | None
+    """Of the first task's agent, as the policy then had it."""
+
+
+def recording(view: View, roots: list[str]) -> Recording:
+    found = Recording([], {}, {_UNSEEN: "(not in the records that you have)"}, None)
+    firsts = [_first(view, task) for task in roots]
+    seq, first = firsts[0]
+    if others := {record.agent for _, record in firsts} - {first.agent}:
+        raise Invalid(
+            f"one program is one agent, and these tasks are {first.agent}'s and {min(others)}'s"
+        )
+    starts = Selection(first=min(n for n, _ in firsts), agent=first.agent, kinds=("TaskStarted",))
+    children = [
+        record.task
+        for _, record in view.records(starts)
+        if isinstance(record.event, ev.TaskStarted) and set(roots) & {*record.event.task.ancestors}
+    ]
+    lender = _Lender(view, found.plain)
+    for number, record in list(view.records(Selection(tasks=(*roots, *children)))):
+        found.records.append((number, whole := lender.complete(number, record)))
+        for reference in (each for parts in whole.sealed.values() for each in parts):
+            if reference not in found.plain and reference not in found.gone:
+                try:
+                    found.plain[reference] = view.plain(reference)
+                except Gone as gone:
+                    found.gone[reference] = str(gone.marker)
+    for _, record in view.records(Selection(last=seq, kinds=("Booted", "Reloaded"))):
+        if isinstance(record.event, ev.Booted | ev.Reloaded):
+            rule = record.event.policy.agents.get(first.agent)
+            found = replace(found, confinement=rule.confinement if rule else None)
+    return found
+
+
+def _first(view: View, task: str) -> Numbered:
+    for found in view.records(Selection(tasks=(task,))) if task else ():
+        return found
+    raise Invalid(f'there is no record of a task called "{task[:64]}"; see hkos audit log')
+
+
+class _Lender:
+    def __init__(self, view: View, plain: dict[str, bytes]) -> None:
+        self._view, self._plain = view, plain
+        self._writes: dict[str, dict[int, ev.Record]] = {}
+
+    def complete(self, seq: int, record: ev.Record) -> ev.Record:
+        lent: ev.Sealed = {}
+        match record.event:
+            case ev.Read(key=key, version=version) if version:
+                reference, labels = self._value(seq, key, version)
+                return replace(record, sealed={"value": [reference]}, labels=labels)
+            case ev.Repeated(effect=effect):
+                lent["result"] = [_UNSEEN]
+                for _, each in self._view.records(Selection(calls=(effect,), last=seq)):
+                    if isinstance(each.event, ev.Reserved):
+                        lent["tool"] = [reference := f"tool of {effect}"]
+                        self._plain[reference] = json.encode(each.event.tool)
+                    lent["result"] = each.sealed.get("result", lent["result"])
+            case ev.Restored(checkpoint=id):
+                marks = self._view.records(Selection(calls=(id,), kinds=("Checkpointed",)))
+                lent["state"] = next((each.sealed["state"] for _, each in marks), [_UNSEEN])
+        return replace(record, sealed=record.sealed | lent)
+
+    def _value(self, seq: int, key: str, version: int) -> tuple[str, dict[str, str]]:
+        if key not in self._writes:
+            self._writes[key] = {
+                record.event.version: record
+                for _, record in self._view.records(Selection(key=key, kinds=("Wrote",)))
+                if isinstance(record.event, ev.Wrote)
+            }
+        if wrote := self._writes[key].get(version):
+            return wrote.sealed["value"][0], wrote.labels
+        if self._view.viewer.operator:
+            # A checkpoint put it back, or its write has been retired. Either way the ledger knows.
+            source = self._view.unfiltered("read the ledger")
+            for at in (seq, *self._restores(key, version)):
+                if (entry := source.state(at).ledger.get(key)).version == version:
+                    return entry.reference or _UNSEEN, entry.labels
+        return _UNSEEN, {}
+
+    def _restores(self, key: str, version: int) -> list[int]:
+        """A read's record may come after that of a later write."""
+        return [
+            seq
+            for seq, record in self._view.records(Selection(key=key, kinds=("Restored",)))
+            if isinstance(record.event, ev.Restored) and record.event.versions[key] == version
+        ]
