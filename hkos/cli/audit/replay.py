@@ -1,11 +1,13 @@
 """`hkos audit replay`."""
 
+import sys
 from argparse import Namespace
 
 from msgspec import to_builtins
 
 from hkos.cli.audit.asking import ask_one
 from hkos.cli.output import clock, json_text, number, print_fields, print_json
+from hkos.cli.parser import build
 from hkos.reader.queries.replaying import Replay
 from hkos_userland.forensics.replay.calls import Untold
 from hkos_userland.forensics.replay.findings import Subject, Verdict
@@ -21,6 +23,7 @@ UNTOLD = {
 
 
 def replay(options: Namespace) -> int:
+    options = _with_trailing_options(options)
     if options.command:
         from hkos.cli.audit.rerun import rerun
 
@@ -38,6 +41,16 @@ def replay(options: Namespace) -> int:
     print_undecided(found.undecided)
     print(f"{calls(len(found.differences))} DIFFER." if found.differences else "No call differs.")
     return 1 if found.differences else 0
+
+
+def _with_trailing_options(options: Namespace) -> Namespace:
+    """The parser takes all that follows TASK for the command, even in `TASK --json`."""
+    words = sys.argv[1:]
+    end = words.index("--") if "--" in words else len(words)
+    at = len(words) - len(options.command) - 1
+    if not (options.command and at + 1 < end and words[at + 1].startswith("-")):
+        return options
+    return build().parse_args([*words[:at], *words[at + 1 : end], words[at], *words[end:]])
 
 
 def print_call(call: Subject, fields: list[tuple[str, str]]) -> None:

@@ -11,7 +11,7 @@ from hkos_tcb.invariant import Halt
 from hkos_userland.forensics.replay import findings, starts
 from hkos_userland.forensics.replay.calls import Call, Calls, Ruling, Untold
 from hkos_userland.forensics.replay.findings import Subject, Verdict
-from hkos_userland.forensics.replay.world import World, beginning
+from hkos_userland.forensics.replay.world import LAG_NS, World, beginning
 from hkos_userland.forensics.source import Source
 
 
@@ -104,6 +104,8 @@ def _excuse(
             return Untold.UNRECORDED  # It hung on a lookup, or on other calls in flight.
         if short and call.by_core and call.task not in world.state.capabilities.tasks:
             return Untold.UNRECORDED  # The task ended meanwhile, and its account with it.
+    if not call.by_core and call.began_ns - LAG_NS < world.past.since_ns:
+        return Untold.OUTSIDE
     if source.whole:
         return None
     unheld = not admission.holds.find(call.fingerprint, call.record.at_ns)

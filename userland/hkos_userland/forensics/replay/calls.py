@@ -52,6 +52,8 @@ class Call(Struct):
 
     args: bytes | None = None
     """None if they are no JSON object."""
+    digest: str = ""
+    """Of the agent, the tool and the arguments. Anybody can make it, unlike a fingerprint."""
     fingerprint: str = ""
     key: str | None = None
     joins: bool = False
@@ -71,7 +73,7 @@ class Calls:
         self._allowed = OrderedDict[object, None]()
         self._keyed: dict[str, ev.Reserved] = {}
         self._fingerprints: dict[str, str] = {}
-        """The core's, by a digest of the call that anybody can make. Only the core has its key."""
+        """Of calls that were held or keyed, by their digests."""
         self._owners: dict[str, str] = {}
         """The same, the other way round."""
 
@@ -170,7 +172,7 @@ class Calls:
         with suppress(Invalid):
             call.args = arguments.canonical(text.strip() or b"{}")
         parts = record.domain, record.agent, call.target, call.args
-        digest = sha256(msgpack.encode(parts)).hexdigest()
+        digest = call.digest = sha256(msgpack.encode(parts)).hexdigest()
         if not call.fingerprint:
             call.fingerprint = self._fingerprints.get(digest, digest)
         elif self._owners.get(call.fingerprint, digest) != digest:

@@ -87,10 +87,10 @@ class _Trial:
         self.judged = self.repriced = 0
         self.undecided = Counter[Untold]()
         self.changes: dict[int, Change] = {}
-        self._early: dict[str, int] = {}
-        """The record of each call that ran here although it did not then, by its id."""
+        self._early: dict[str, Call] = {}
+        """Effects that ran here although they did not then, by their digests."""
         self._stopped: dict[str, int] = {}
-        """The same, of each that ran then and did not here."""
+        """The record of each that ran then and did not here, by its id."""
 
     def judge(self, call: Call, wanted: bool) -> None:
         was = kind(call.recorded)
@@ -99,11 +99,12 @@ class _Trial:
             self._other.concede(call)
             return
         then = again.decide(self._actual, call)
-        if (hold := _hold_of(then)) in self._early:
-            # It comes again only because it was held. Here it went through the first time.
-            self._other.concede(call, charged=False)
-            if was == "allowed":
-                self._discount(self._early.pop(hold))
+        if (first := self._early.get(call.digest)) and _retries(call, first):
+            # It comes again only because it was stopped. Here it went through the first time.
+            self.judged += wanted
+            if isinstance(call.recorded, ev.Reserved):
+                self._other.concede(call, charged=False)
+                self._discount(self._early.pop(call.digest).seq)
             return
         ruling, origins = self._otherwise(call)
         if was != kind(ruling) == kind(then) and call.action != "start":
@@ -113,15 +114,15 @@ class _Trial:
             return
         self._other.enact(call, ruling)
         self.judged += wanted
-        if isinstance(ruling, ev.Repeated) and isinstance(call.recorded, ev.Reserved):
-            self._discount(self._early.pop(ruling.effect, None))
-        elif was == kind(ruling):
+        if was == kind(ruling):
             self.repriced += wanted and was == "allowed" and _risk(ruling) != _risk(call.recorded)
-        else:
-            if "allowed" in (was, kind(ruling)):
-                (self._stopped if was == "allowed" else self._early)[call.record.call] = call.seq
-            if wanted:
-                self.changes[call.seq] = self._change(call, ruling, origins)
+            return
+        if was == "allowed":
+            self._stopped[call.record.call] = call.seq
+        elif kind(ruling) == "allowed" and (was == "held" or isinstance(ruling, ev.Reserved)):
+            self._early[call.digest] = call
+        if wanted:
+            self.changes[call.seq] = self._change(call, ruling, origins)
 
     def follow(self, seq: int, record: ev.Record, *, judged: bool) -> None:
         if not judged:
@@ -182,8 +183,8 @@ def _risk(ruling: Ruling) -> int:
     return ruling.risk if isinstance(ruling, ev.Reserved) else 0
 
 
-def _hold_of(ruling: Ruling) -> str:
-    """The hold whose approval or denial this follows from."""
-    if isinstance(ruling, ev.Reserved):
-        return ruling.approval
-    return ruling.id if isinstance(ruling, Refusal) and ruling.code == "Denied" else ""
+def _retries(call: Call, first: Call) -> bool:
+    """Of two identical calls. A hold and an idempotency key both outlive their task."""
+    if first.key and call.key:
+        return first.key == call.key
+    return isinstance(first.recorded, ev.Held) or first.task == call.task

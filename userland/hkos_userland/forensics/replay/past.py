@@ -4,6 +4,7 @@ A hot call is recorded after it ends, and was judged by the gate's copy of the t
 the log by a moment. So the state at its place in the log may be newer than any that it met.
 """
 
+import math
 from bisect import bisect_right
 from collections import OrderedDict
 from typing import TypeVar
@@ -24,14 +25,17 @@ MAX_ENDED = 50_000
 class Past:
     def __init__(self, capabilities: Capabilities) -> None:
         self._capabilities = capabilities
-        self.policies: Versions[Policy] = [(0, capabilities.policy)]
+        self.policies: Versions[Policy] = [(0, capabilities.policy)] * bool(capabilities.keys)
         self.tasks: dict[str, Versions[Task | Refusal]] = {
             id: [(0, task)] for id, task in capabilities.tasks.items()
         }
         self._ended = OrderedDict[str, None]()
+        self.since_ns = math.inf if capabilities.keys else 0
+        """If earlier records are retired, the time of the first that is not."""
 
     def note(self, record: ev.Record) -> None:
         """Once the capabilities have applied it."""
+        self.since_ns = min(self.since_ns, record.at_ns)
         match record.event:
             case ev.Booted(policy=policy) | ev.Reloaded(policy=policy):
                 self.policies.append((record.at_ns, policy))

@@ -10,7 +10,7 @@ from hkos.abi import arguments, core
 from hkos.abi import records as ev
 from hkos.abi.errors import Denied, Invalid, KernelError, OverBudget, Refusal
 from hkos.abi.policy import Policy, Right, ToolRule, closest
-from hkos.abi.tasks import CONFIDENTIAL, Rights, Task, check
+from hkos.abi.tasks import CONFIDENTIAL, Rights, Task, check, gone, out_of_time
 from hkos_fastpath.proxy.verdicts import Allowance, Target
 from hkos_fastpath.tools.mcp.names import READS
 from hkos_policies import hosts
@@ -71,9 +71,13 @@ class World:
 
     def judge(self, call: Call, fits: Callable[[Ruling], bool]) -> Ruling:
         """The first ruling that `fits`, among all the states that the call may have met."""
-        rulings = self._rulings(call)
-        first = next(rulings)
-        return first if fits(first) else next(filter(fits, rulings), first)
+        misfits = []
+        for ruling in self._rulings(call):
+            if fits(ruling):
+                return ruling
+            misfits.append(ruling)
+        # The end of its task says least: the call may well have come before that.
+        return min(misfits, key=lambda each: each in (gone(call.task), out_of_time(call.task)))
 
     def _fold(self, record: ev.Record) -> None:
         self.state.apply(record)
@@ -88,6 +92,9 @@ class World:
         for now_ns in (at_ns, at_ns - starts.SLACK_NS, at_ns + starts.SLACK_NS // 100):
             for task, policy in self._moments(call):
                 yield task if isinstance(task, Refusal) else self._rule(call, task, policy, now_ns)
+        if call.recorded is None and call.fingerprint:
+            # Its like may have been held, and ruled on, while it ran.
+            yield from self._rulings(replace(call, fingerprint=""))
 
     def _moments(self, call: Call) -> Iterator[tuple[Task | Refusal, Policy]]:
         versions = self.past.tasks.get(call.task, [])
@@ -96,7 +103,7 @@ class World:
             if not self._apart:
                 return
         span = call.began_ns - LAG_NS, call.record.at_ns
-        policies = between(self.past.policies, *span) or [self.past.policies[-1][1]]
+        policies = between(self.past.policies, *span) or [self.state.capabilities.policy]
         yield from product(between(versions, *span), policies)
         if not versions or call.began_ns < versions[0][0]:
             # A conversation's first request is no task of the core's, and has its agent's rights.
@@ -161,8 +168,6 @@ class World:
             level: at for level, at in limits.items() if not admission.risk.closed({level: at})
         }
         asked = ev.Reserved(call.target, 0, levels, call.fingerprint, call.key, call.joins)
-        if call.recorded is None and free and not rule.approve_if:
-            asked = replace(asked, fingerprint="")  # Its like may have been held since it began.
         at_ns = now_ns if isinstance(call.recorded, Refusal) else call.record.at_ns
         latest, admission.policy = admission.policy, policy
         ruling = admission.decide_reserve(
