@@ -31,7 +31,7 @@ class Entered:
     emit: Emit
     begun: bool = False
     """Whether part of an answer has been sent or judged, or a provider may have acted on it."""
-    since: float = field(default_factory=time.monotonic)
+    since: float = field(default_factory=lambda: time.monotonic())
 
     @property
     def took_ms(self) -> int:
