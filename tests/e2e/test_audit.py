@@ -1,12 +1,10 @@
-import hashlib
-import json
 import shutil
 import stat
 
 import pytest
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 import hkos
+from tests.forensics import outsider
 
 
 @pytest.fixture
@@ -74,17 +72,8 @@ def test_a_changed_payload_is_named(kernel):
 
 
 def test_an_outsider_can_verify_from_the_format_page_alone(kernel):
-    point = json.loads((kernel.home / "witness" / "checkpoint.json").read_text())
-    key = bytes.fromhex((kernel.home / "witness" / "public.key").read_text())
-    signed = f"hkos checkpoint {point['format']}\n{point['length']}\n{point['head']}\n"
-    Ed25519PublicKey.from_public_bytes(key).verify(
-        bytes.fromhex(point["signature"]), signed.encode()
-    )
-    head = bytes(32)
-    for seq, line in enumerate(kernel.lines, 1):
-        head = hashlib.sha256(head + line.partition(b'"record":')[2][:-2]).digest()
-        assert json.loads(line) | {"record": 0} == {"seq": seq, "hash": head.hex(), "record": 0}
-    assert (len(kernel.lines), head.hex()) == (point["length"], point["head"])
+    keys = (kernel.home / "witness" / "public.key").read_text().split()
+    assert outsider.verify(kernel.home, keys) == (1, len(kernel.lines))
 
 
 def test_the_log_shows_agents_text_inertly_and_keeps_it_private(kernel):

@@ -13,6 +13,8 @@ from msgspec.structs import replace
 from hkos.abi.errors import Unavailable
 from hkos.cli.audit.asking import ask
 from hkos.cli.output import clock, inert, json_text, user
+from hkos.home import Home
+from hkos.reader import client
 from hkos.reader.queries.log import Entry, Log, More
 from hkos_policies.problems import ConfigError
 from hkos_userland.forensics.selection import Selection
@@ -57,7 +59,7 @@ def log(options: Namespace) -> None:
 
     if options.follow:
         with suppress(KeyboardInterrupt):
-            for entry in _following(options, query):
+            for entry in _following(Home.find(), query):
                 print(shown(entry))
     elif options.json:
         _print_array(map(shown, ask(options, query)))
@@ -75,12 +77,12 @@ def _print_array(items: Iterator[str]) -> None:
     print("]")
 
 
-def _following(options: Namespace, query: Log) -> Iterator[Entry]:
+def _following(home: Home, query: Log) -> Iterator[Entry]:
     """Each question names the last record shown, so a restart loses none and repeats none."""
     more, answered, away = More(query), False, False
     while True:
         try:
-            for row in ask(options, more):
+            for row in client.ask(home, more):
                 answered = True
                 if isinstance(row, int):
                     more = replace(more, past=max(more.past, row))

@@ -26,7 +26,7 @@ def checkpoint(_: Namespace) -> None:
     print_json(ask_one(home, LastCheckpoint()))
 
 
-def verify(options: Namespace) -> int | None:
+def verify(options: Namespace) -> None:
     if options.bundle:
         if options.archive:
             raise ConfigError("a bundle has no archive; leave out --archive")
@@ -55,7 +55,6 @@ def verify(options: Namespace) -> int | None:
     print(*map(inert, _findings(found, unheard)), sep="\n")
     if not options.checkpoint and len(found.witnesses) == 1:
         print("It is on this host, so it does not bind root; see hkos audit checkpoint.")
-    return None
 
 
 def _folder_witnesses(home: Home) -> tuple[dict[str, Checkpoint], dict[str, str]]:

@@ -99,7 +99,8 @@ class Keys(Query[Key], frozen=True):
             if isinstance(record.event, ev.KeyCreated) and record.event.key in keys
         }
         for id, (key, works) in keys.items():
-            yield Key(id, key.agent, *made.get(id, (None, None)), works)
+            created_ns, uid = made.get(id, (None, None))
+            yield Key(id, key.agent, created_ns, uid, works)
 
 
 class Balances(Query[Balance], frozen=True):

@@ -18,12 +18,12 @@ def beginning(home: Home, log: Segments) -> tuple[Chain, Path | None]:
         return Chain(), None
     for path in sorted(home.snapshots.glob("*.snapshot")):
         with suppress(OSError, ValueError):
-            if (position := _position(path)).offset >= log.starts[0]:
-                return position, path
+            if (at := position(path)).offset >= log.starts[0]:
+                return at, path
     raise Corrupt(f"all before {log.path(log.starts[0]).name} is missing, and is in no snapshot")
 
 
-def _position(snapshot: Path) -> Chain:
+def position(snapshot: Path) -> Chain:
     """It leads the state, which may be large and is left unread."""
     with snapshot.open("rb") as file:
         file.readline()

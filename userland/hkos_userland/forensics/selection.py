@@ -70,7 +70,7 @@ def verdict_of(event: ev.AnyEvent) -> Verdict | None:
             return "allowed"
         case ev.Held():
             return "held"
-        case ev.Refused():
+        case ev.Refused(action=action) if not action.startswith("relay "):  # That is a server's.
             return "refused"
         case ev.Ruled(approved=approved):
             return "approved" if approved else "denied"

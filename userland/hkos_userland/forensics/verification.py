@@ -51,11 +51,11 @@ _HEEDED = {kind.__name__ for kind in (ev.Rotated, ev.Retired, ev.Erased)}
 
 
 class _Joined(Segments):
-    """A stream of the state folder, after those of its files that went to an archive."""
+    """A stream whose files lie in two folders. Of two with one name, that of `over` counts."""
 
-    def __init__(self, kept: Segments, archived: Segments) -> None:
-        self._paths = {s: part.path(s) for part in (archived, kept) for s in part.starts}
-        self.starts, self.size = sorted(self._paths), kept.size
+    def __init__(self, over: Segments, under: Segments) -> None:
+        self._paths = {s: part.path(s) for part in (under, over) for s in part.starts}
+        self.starts, self.size = sorted(self._paths), max(over.size, under.size)
 
     def path(self, start: int) -> Path:
         return self._paths.get(start, Path(os.devnull))
@@ -83,9 +83,9 @@ def verify(
         if log.starts and log.starts[0]:
             raise Corrupt(f"{archive} lacks the segments before {log.path(log.starts[0]).name}")
         if check.vault:
-            check.vault.payloads = _Joined(
-                check.vault.payloads, vault.Vault(Home(archive)).payloads
-            )
+            # A file that is kept may have been thinned, and the archive's is whole.
+            whole = vault.Vault(Home(archive)).payloads
+            check.vault.payloads = _Joined(whole, check.vault.payloads)
 
     chain, snapshot = beginning(home, log)
     if points[str(store.witness)].length < (base := chain.length):
