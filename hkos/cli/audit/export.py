@@ -18,6 +18,7 @@ from hkos.home import Home
 from hkos.reader.queries.exporting import Export, Report
 from hkos_policies.problems import ConfigError
 from hkos_userland.forensics.bundle import claims, opened
+from hkos_userland.forensics.bundle.checking import Proof
 from hkos_userland.forensics.bundle.making import make
 from hkos_userland.forensics.reader import reading
 from hkos_userland.forensics.selection import ALL
@@ -54,7 +55,7 @@ def verify(options: Namespace) -> None:
     if options.json:
         print_json({"ok": True, **to_builtins(proof), "proved": proved, "unproved": unproved})
         return
-    print(f"The bundle verifies: {proof.records} records, for {len(proof.tasks)} tasks.")
+    print(f"The bundle verifies: {_extent(proof)}.")
     for title, sentences in (("Proved", proved), ("Not proved", unproved)):
         print(f"{title}:", *(f"  - {inert(each)}" for each in sentences), sep="\n")
 
@@ -81,10 +82,11 @@ def _lines(options: Namespace, file: IO[bytes]) -> str:
 def _bundle(options: Namespace, file: IO[bytes]) -> str:
     with reading(home := operator.inside(Home.find(), "export a bundle")) as reader:
         proof = make(home, reader, options.subjects, file)
-    return (
-        f"{proof.records} records, for {len(proof.tasks)} tasks."
-        " Whoever has it can read all that those tasks saw"
-    )
+    return f"{_extent(proof)}. Whoever has it can read their payloads"
+
+
+def _extent(proof: Proof) -> str:
+    return f"{proof.records} records, for {len(proof.tasks)} task{'s' * (len(proof.tasks) != 1)}"
 
 
 def _report(options: Namespace, file: IO[bytes]) -> str:

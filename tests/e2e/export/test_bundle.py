@@ -3,11 +3,13 @@ import hashlib
 import io
 import json
 import os
+from itertools import pairwise
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec import to_builtins
 
+import hkos
 from hkos.abi.errors import KernelError
 from hkos.home import Home
 from hkos_tcb import chain
@@ -40,6 +42,15 @@ def forged(records):
     public = key.public_key().public_bytes_raw().hex()
     point = chain.sign(key, position.length, position.head)
     return signed(key, line(lines.Header(1, 0, [], [], [public], [], chain.Chain(), point)) + body)
+
+
+def split(kernel, *lengths):
+    """Begins a new file of the log after each of `lengths`, and gives the first."""
+    log = Segments(kernel.home / "audit", ".log")
+    parts = list(log.lines())
+    for first, end in pairwise([0, *lengths, None]):
+        log.path(sum(map(len, parts[:first]))).write_bytes(b"".join(parts[first:end]))
+    return log.path(0)
 
 
 def test_it_has_the_whole_tree_as_the_log_does_and_nothing_of_a_rival(incident):
@@ -88,6 +99,9 @@ def test_a_records_bundle_answers_on_a_machine_with_no_state_folder(incident, el
         "audit", "state", "--at", incident.refund, "--bundle", path
     )
     assert "No call differs" in elsewhere.cli("audit", "replay", "--bundle", path)
+    stricter = (incident.folder / "hkos.toml").read_text().replace("targets = []", "")
+    (elsewhere.folder / "hkos.toml").write_text(stricter)
+    assert "acct-666" in elsewhere.cli("audit", "whatif", "--config", "hkos.toml", "--bundle", path)
     assert not elsewhere.home.exists()
 
 
@@ -147,9 +161,12 @@ def test_not_even_the_exporter_can_change_a_record_or_a_sealed_payload(incident)
     body, first = b"".join(parts), {}
     for each in map(json.loads, reversed(parts)):
         first |= each
+    header = parts[0].decode()
+    sealed = next(json.loads(each)["reference"] for each in parts if b'"box"' in each)
     for old, new, why in (
         ('"approved":true', '"approved":false', "record .* is changed"),
         (first["box"], base64.b64encode(bytes(40)).decode(), "payload .* is changed"),
+        (header, header + line(lines.Copy(sealed, b"1")).decode(), "given twice"),
         (json.loads(parts[-2]).get("digests") or first["digests"], "", "missing|do not lead"),
     ):
         with pytest.raises(chain.Corrupt, match=why):
@@ -199,11 +216,7 @@ def test_an_erased_task_is_exported_as_erased(twin):
 
 
 def test_a_task_whose_start_is_retired_takes_its_part_of_the_snapshot(twin):
-    log, length = Segments(twin.home / "audit", ".log"), int(twin.snapshot.stem)
-    parts = list(log.lines())
-    log.path(0).unlink()
-    for first, end in ((length, length + 3), (length + 3, None)):
-        log.path(sum(map(len, parts[:first]))).write_bytes(b"".join(parts[first:end]))
+    split(twin, int(twin.snapshot.stem)).unlink()
     twin.cli("audit", "export", twin.child, "--out", "x.bundle")
     whole = Reader(Home(twin.home)).state(twin.refund)
     with opened(twin.folder / "x.bundle") as bundle:
@@ -213,7 +226,19 @@ def test_a_task_whose_start_is_retired_takes_its_part_of_the_snapshot(twin):
             "first draft"
         )
         assert len(bundle.state(0).capabilities.keys) == 1
-    twin.cli("audit", "replay", "--bundle", "x.bundle")
+    assert "No call differs" in twin.cli("audit", "replay", "--bundle", "x.bundle")
+
+
+def test_a_late_incident_needs_no_digests_of_what_came_before(twin, monkeypatch):
+    (twin.folder / "hkos.toml").write_text("[kernel]\nlisten = '127.0.0.1:0'\n[agents.late]")
+    monkeypatch.setenv("HKOS_HOME", str(twin.home))
+    split(twin, 10, 20)
+    with twin, hkos.connect(twin.key("late")) as task:
+        task.mem_write("note", "late")
+        twin.cli("audit", "export", task.id, "--out", "live.bundle")
+    with opened(twin.folder / "live.bundle") as bundle:
+        assert bundle.proof.first == len(twin.log) + 1
+        assert payloads(bundle, "Wrote", task.id) == [{"value": "late"}]
 
 
 def test_nothing_is_exported_from_a_log_that_was_changed(twin):

@@ -13,6 +13,7 @@ from markupsafe import Markup
 from hkos.abi.policy import show
 from hkos.cli.audit.report.diagram import draw
 from hkos.cli.output import inert, number
+from hkos.cli.rules import rule_fields
 from hkos_userland.forensics.causes.wording import title
 from hkos_userland.forensics.report import Facts
 from hkos_userland.forensics.selection import verdict_of
@@ -28,7 +29,7 @@ def render(facts: Facts) -> Iterator[str]:
         lstrip_blocks=True,
     )
     pages.filters |= {"utc": _utc, "number": number, "amount": show}
-    pages.filters |= {"words": title, "verdict": verdict_of, "drawn": draw}
+    pages.filters |= {"words": title, "verdict": verdict_of, "drawn": draw, "rules": rule_fields}
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     pages.globals |= {
         "style": Markup(style),

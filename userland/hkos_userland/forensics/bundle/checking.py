@@ -127,6 +127,8 @@ class Checked:
                 self._skip(digests)
             case lines.Key(slot, material):
                 self._keys[slot] = material
+            case lines.Sealed(name) | lines.Copy(name) | lines.Lost(name) if name in self.payloads:
+                raise Corrupt(f"payload {name[:100]} is given twice")
             case lines.Sealed(reference, box):
                 self.payloads[reference] = self._unseal(reference, box)
                 self._sealed += 1

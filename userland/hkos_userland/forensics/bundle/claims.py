@@ -26,6 +26,7 @@ def unproved(proof: Proof) -> Iterator[str]:
         yield f"That the records {rewritten}. Pass --checkpoint with one kept off the host."
     elif proof.witnessed < proof.last:
         yield f"That the records after {proof.witnessed} {rewritten}."
+    yield "What was left of a shared budget: other tasks' spending is among the digests."
     words = ["that no record of its tasks is among the digests"]
     words += [f"{proof.copied} payloads copied without their keys"] * bool(proof.copied)
     words += [f"{proof.lost} payloads said to be erased or retired"] * bool(proof.lost)

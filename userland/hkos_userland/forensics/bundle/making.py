@@ -36,7 +36,7 @@ def make(home: Home, source: Source, subjects: list[str], file: IO[bytes]) -> Pr
     start = (before := snapshots.load(store, source.retired())).chain
     if start.length != source.retired():
         raise Corrupt("the snapshot that stands for the retired records is unsound")
-    tasks = tasks_behind(View(source, OWNER), subjects, before.capabilities.tasks.values())
+    tasks = tasks_behind(View(source, OWNER), subjects)
     contents = Contents(source, tasks, before, point.length)
     if not contents.own:
         raise Invalid("no record of this incident is signed yet; try again with the kernel up")

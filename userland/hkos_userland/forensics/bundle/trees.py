@@ -1,7 +1,8 @@
 """The tasks of an incident. One program holds a tree and one key seals it, so trees go whole."""
 
-from collections.abc import Iterable
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from hkos.abi import records as ev
 from hkos.abi.errors import Invalid
@@ -11,19 +12,29 @@ from hkos_userland.forensics.selection import Selection
 from hkos_userland.forensics.view import View
 
 
-def tasks_behind(view: View, subjects: list[str], earlier: Iterable[Task] = ()) -> set[str]:
-    """`earlier` are the live tasks whose starts are retired."""
+def tasks_behind(view: View, subjects: list[str]) -> set[str]:
     found = set[str]().union(*(_named(view, subject) for subject in subjects))
-    agents = {record.agent for _, record in view.records(Selection(tasks=tuple(found)))}
-    started = (
-        record.event.task
-        for agent in agents
-        for _, record in view.records(Selection(agent=agent, kinds=("TaskStarted",)))
-        if isinstance(record.event, ev.TaskStarted)
-    )
-    lines = [[*t.ancestors, t.id] for each in (earlier, started) for t in each if t.ancestors]
-    roots = {line[0] for line in lines if not found.isdisjoint(line)}
-    return found.union(*(line for line in lines if line[0] in roots))
+    started = [*_earlier(view), *_started(view, Selection(tasks=tuple(found)))]
+    roots = {(task.ancestors or [task.id])[0]: task for task in started if task.id in found}
+    for root, member in roots.items():
+        # No index leads from a task to its children, but they start while their root lives.
+        bounds = view.records(Selection(tasks=(root,), kinds=("TaskStarted", "TaskEnded")))
+        at = {type(record.event): seq for seq, record in bounds}
+        life = Selection(first=at.get(ev.TaskStarted), last=at.get(ev.TaskEnded))
+        started += _started(view, replace(life, agent=member.agent))
+    below = (task.id for task in started if task.ancestors and task.ancestors[0] in roots)
+    return found.union(roots, below)
+
+
+def _earlier(view: View) -> list[Task]:
+    """Those whose starts are retired. Only the snapshot has them, and it is for operators."""
+    source = view.unfiltered("read the snapshot") if view.viewer.operator else None
+    return list(source.state(0).capabilities.tasks.values()) if source and source.retired() else []
+
+
+def _started(view: View, among: Selection) -> list[Task]:
+    events = (record.event for _, record in view.records(replace(among, kinds=("TaskStarted",))))
+    return [event.task for event in events if isinstance(event, ev.TaskStarted)]
 
 
 def is_task(view: View, subject: str) -> bool:
