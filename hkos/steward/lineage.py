@@ -32,7 +32,8 @@ class Tree(Struct):
     slots: set[int]
 
 
-class _Line(Struct):
+class Line(Struct):
+    seq: int
     record: ev.Record
 
 
@@ -75,7 +76,7 @@ def records(home: Home, wanted: Callable[[bytes], bool]) -> Iterator[ev.Record]:
     """Those whose lines are wanted. Nothing is verified, so a damaged log gives what it can."""
     for line in filter(wanted, Store(home).segments().lines()):
         with suppress(ValueError):
-            yield json.decode(line, type=_Line).record
+            yield json.decode(line, type=Line).record
 
 
 def _search(home: Home, wanted: Callable[[bytes], bool]) -> Iterator[Claim]:

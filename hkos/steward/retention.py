@@ -20,7 +20,7 @@ from msgspec import Struct, json
 
 from hkos.abi import records as ev
 from hkos.home import Home
-from hkos.steward import archive, lineage, orders, snapshotting, sparse
+from hkos.steward import ageing, archive, lineage, orders, snapshotting, sparse
 from hkos.supervisor import status
 from hkos_tcb import disk, snapshots
 from hkos_tcb.chain import Chain, Corrupt
@@ -44,42 +44,14 @@ class Retirement(Struct, frozen=True):
     """Segments that begin before these offsets go, or are thinned."""
 
 
-class _Stamp(Struct):
-    at_ns: int
-
-
-class _Line(Struct):
-    seq: int
-    record: _Stamp
-
-
 def apply(home: Home, age_ns: int, folder: Path | None) -> None:
-    close_segments(home, age_ns // SLICES)
-    if length := due(home, age_ns):
+    ageing.close_segments(home, age_ns // SLICES)
+    if length := ageing.due(home, age_ns):
         retire(home, length, folder)
 
 
-def close_segments(home: Home, age_ns: int) -> None:
-    """Have new files begun if the log's has a record this old. A quiet log would never fill it."""
-    log = Store(home).segments()
-    first = next(log.lines(log.starts[-1]), b"") if log.starts else b""
-    if first.endswith(b"\n") and _is_older(_decode(first, log.path(log.starts[-1])), age_ns):
-        orders.declare(home, ev.Retired(beginning(home, log)[0].length))
-
-
-def due(home: Home, age_ns: int) -> int:
-    """The last record of the closed segments that are wholly this old, or 0 if there is none."""
-    log, signed, length = Store(home).segments(), Store(home).checkpoint().length, 0
-    for start in log.starts[:-1]:
-        last = _last_line(log.path(start))
-        if last.seq > signed or not _is_older(last, age_ns):
-            break
-        length = last.seq
-    return length
-
-
 def retire(home: Home, length: int, folder: Path | None) -> None:
-    """`length` is from `due`. The caller is `orders.alone`, and has called `finish`."""
+    """`length` is from `ageing.due`. The caller is `orders.alone`, and has called `finish`."""
     store, log, payloads = Store(home), Store(home).segments(), Vault(home).payloads
     store.chain, claims, reach = beginning(home, log)[0], dict[lineage.Claim, None](), 0
     for record in store.records():
@@ -163,23 +135,3 @@ def _spans(text: bytes) -> Iterator[sparse.Span]:
 
 def _before(stream: disk.Segments, offset: int) -> list[Path]:
     return [stream.path(start) for start in stream.starts if start < offset]
-
-
-def _last_line(segment: Path) -> _Line:
-    with segment.open("rb") as file:
-        size, reach, tail = segment.stat().st_size, 1 << 12, b""
-        while b"\n" not in tail[:-1] and len(tail) < size:
-            file.seek(max(0, size - (reach := reach * 4)))
-            tail = file.read()
-    return _decode(tail[:-1].rpartition(b"\n")[2], segment)
-
-
-def _decode(line: bytes, segment: Path) -> _Line:
-    try:
-        return json.decode(line, type=_Line)
-    except ValueError:
-        raise Corrupt(f"{segment.name} is damaged; see hkos audit verify") from None
-
-
-def _is_older(line: _Line, age_ns: int) -> bool:
-    return line.record.at_ns <= time.time_ns() - age_ns

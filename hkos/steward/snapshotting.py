@@ -8,8 +8,7 @@ from msgspec import json
 from hkos.home import Home
 from hkos_tcb import snapshots
 from hkos_tcb.store import Store
-from hkos_userland.forensics.beginning import _position as position
-from hkos_userland.forensics.beginning import beginning
+from hkos_userland.forensics.beginning import beginning, position
 
 REPLAY_BYTES = 12 << 20
 """About half a second of a start."""

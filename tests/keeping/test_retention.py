@@ -7,9 +7,11 @@ import pytest
 
 import hkos
 from hkos.home import Home
-from hkos.steward import retention, snapshotting
+from hkos.steward import ageing, snapshotting
 from hkos.steward.__main__ import tend
+from hkos.supervisor.upkeep import ROUND_BYTES
 from hkos_policies.schema import Audit
+from hkos_tcb.store import Store
 from hkos_userland.forensics.verification import verify
 from tests.keeping.rig import CLERK, events, lines, readable, reconfigure, references, refused
 from tests.kernel import eventually
@@ -32,7 +34,7 @@ def work(key):
 
 
 def test_the_state_outlives_its_records(boot, tmp_path):
-    kernel, cold = boot(ARCHIVED), tmp_path / "cold"
+    kernel, cold = boot(ARCHIVED, "micro"), tmp_path / "cold"
     first, point = work(key := kernel.key("clerk"))
     with hkos.connect(key=key) as live:
         prompt = [{"role": "user", "content": "live-message"}]
@@ -73,8 +75,8 @@ def test_the_steward_snapshots_indexes_and_retires_unasked(boot):
     kernel = boot(CLERK)
     with hkos.connect(key=kernel.key("clerk")) as task:
         assert list(kernel.home.glob("snapshots/*")) == []
-        while sum(f.stat().st_size for f in kernel.home.glob("audit/*")) < 17 << 20:
-            task.fork(tools=["lookup"] * 1000).close()
+        while Store(Home(kernel.home)).segments().size < snapshotting.REPLAY_BYTES + ROUND_BYTES:
+            task.fork(tools=["lookup"] * 256).close()
         eventually(lambda: any(kernel.home.glob("snapshots/*.snapshot")))
         eventually(lambda: any(kernel.home.glob("index/*")))
         task.mem_write("note", "kept")
@@ -97,7 +99,7 @@ def test_a_crash_at_any_step_loses_nothing(boot, tmp_path, monkeypatch):
     kernel = boot(CLERK)
     work(kernel.key("clerk"))
     kernel.down()
-    retention.close_segments(Home(kernel.home), 0)
+    ageing.close_segments(Home(kernel.home), 0)
     kernel.up().down()
     whole, wanted = lines(kernel.home), references(kernel.home)
 
@@ -126,7 +128,7 @@ def test_a_crash_at_any_step_loses_nothing(boot, tmp_path, monkeypatch):
         verify(home, payloads=True)
         assert tend(home, audit) == []
         verify(home, payloads=True)
-        assert lines(cold)[: len(whole)] == whole
+        assert [*lines(cold), *lines(home.root)][: len(whole)] == whole
         left = readable(home.root, wanted)
         assert "old-" not in left
         assert all(f"live-{kind}" in left for kind in ("value", "payee", "doubt", "state"))
@@ -139,7 +141,7 @@ def test_nothing_goes_that_is_damaged_unsaved_or_unconfirmed(boot, tmp_path):
     kernel.down()
     segment = kernel.home / f"audit/{0:016}.log"
     assert "neither archive nor retention" in refused(kernel, "audit", "archive", status=2)
-    retention.close_segments(Home(kernel.home), 0)
+    ageing.close_segments(Home(kernel.home), 0)
     assert "gone for good" in refused(kernel, "audit", "archive", "--older-than", "0.001")
 
     reconfigure(kernel, ARCHIVED)
@@ -148,7 +150,7 @@ def test_nothing_goes_that_is_damaged_unsaved_or_unconfirmed(boot, tmp_path):
     assert "is not this log's" in refused(kernel, "audit", "archive")
     assert foreign.read_text() == "another log"
     foreign.unlink()
-    segment.write_bytes(segment.read_bytes().replace(b"KeyCreated", b"KeyCreatec"))
+    segment.write_bytes(segment.read_bytes().replace(b'"agent":"clerk"', b'"agent":"clerc"'))
     assert "is changed" in refused(kernel, "audit", "archive")
     assert segment.exists()
     (troubles, *_) = tend(Home(kernel.home), Audit(retention=1e-6))

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -49,6 +50,11 @@ witness_timeout_s = 0.5
     (tmp_path / "mended").touch()
     key = kernel.json("audit", "rotate")["public_key"]
     eventually(lambda: troubles()[3] == "")
+    os.kill(kernel.json("status")["pid"], signal.SIGKILL)
+    eventually(lambda: "did not get the last" in (kernel.home / "kernel.log").read_text())
+    assert lines(kernel.home)[-1]["record"]["event"]["type"] == "Stopped"
+    eventually(lambda: newest(tmp_path / "far") == newest(kernel.home / "witness"))
+    assert "starts without it" in kernel.run("up", "--detach").stderr
     kernel.down()
     last, far = newest(kernel.home / "witness"), tmp_path / "far"
     assert last["length"] == len(lines(kernel.home))

@@ -13,7 +13,7 @@ from hkos.abi.errors import Denied, Unavailable
 from hkos.cli import configuration
 from hkos.cli.output import inert, print_json
 from hkos.home import Home
-from hkos.steward import erasure, orders, retention, snapshotting
+from hkos.steward import ageing, erasure, orders, retention, snapshotting
 from hkos.supervisor import status, upkeep, witnesses
 from hkos_policies.amounts import duration_ns
 from hkos_policies.problems import ConfigError, at
@@ -29,7 +29,7 @@ def rotate(options: Namespace) -> None:
         print_json({"public_key": key})
         return
     print(f"Checkpoints are now signed by {key}.")
-    print("The old key is gone from this folder. It vouches for the new one in the log.")
+    print("The old key vouches for it in the log, and is deleted. Backups still have that one.")
 
 
 def snapshot(options: Namespace) -> None:
@@ -69,8 +69,8 @@ def archive(options: Namespace) -> None:
             raise Unavailable(f"{folder} is new to the kernel; run hkos down, then hkos up")
         orders.flush(home)
         retention.finish(home)
-        retention.close_segments(home, age_ns)
-        if length := retention.due(home, age_ns):
+        ageing.close_segments(home, age_ns)
+        if length := ageing.due(home, age_ns):
             if folder:
                 witnesses.prepare(folder, home)
             elif options.older_than:

@@ -64,7 +64,7 @@ def restore(options: Namespace) -> None:
         moved = {"witnesses": plan.ahead, "replaced": aside and str(aside)}
         print_json(found | moved)
         return
-    print(f"Restored. From hkos up on, {upkeep.AFTER_RESTORE}.")
+    print("Restored. Once the kernel is up, every effect is held for approval.")
     if aside:
         print(inert(f"To read the earlier log: HKOS_HOME={shlex.quote(str(aside))} hkos audit log"))
     print(f"Next, {upkeep.RECONCILE}.")
