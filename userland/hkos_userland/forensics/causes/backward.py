@@ -58,7 +58,7 @@ def _trails(inquiry: Inquiry, suppliers: Suppliers, effect: Moment, of: Trail) -
     way = suppliers.trail(effect, of.value)
     end = way[-1].cause if way else effect
     hops = [draw(inquiry, supply).hop(of.value) for supply in way]
-    yield replace(of, hops=hops, dark=end.kind not in SOURCES and _dark(inquiry, end))
+    yield replace(of, hops=hops, dark=_dark(inquiry, end))
     if end.kind not in SOURCES and isinstance(of.value, str):
         for mark in [m for m in Content(of.value).marks if m != of.value][:MAX_PARTS]:
             if (way := suppliers.trail(effect, mark)) and way[-1].cause.kind in SOURCES:
@@ -69,6 +69,8 @@ def _trails(inquiry: Inquiry, suppliers: Suppliers, effect: Moment, of: Trail) -
 def _dark(inquiry: Inquiry, end: Moment) -> bool:
     if end.gone or not end.record.task:
         return True
+    if end.kind in ("result", "goal") or end.name.startswith(RESULT):
+        return False
     story = inquiry.story(end)
     if end.kind == "reply":
         return any(each.gone for each in story.prompt(end))

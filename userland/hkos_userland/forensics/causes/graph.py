@@ -79,7 +79,7 @@ class Trail(Struct, frozen=True):
     step: str
     argument: str
     """Its path, such as `recipients[1]`."""
-    value: str | float
+    value: str | int | float
     hops: list[Hop]
     """Nearest first. The last one's cause is where the value came from."""
     origin: Origin | None = None
