@@ -96,7 +96,7 @@ def _payload(name: str, value: Any) -> Payload:
         return Payload(name, remark=value.strip("()"))
     text = value if isinstance(value, str) else json.format(json.encode(value)).decode()
     cut = len(text) - MAX_PAYLOAD_CHARS
-    remark = f"{cut} more characters are left out" if cut > 0 else ""
+    remark = f"{cut} more characters are left out" if cut > 0 else "" if text else "empty"
     return Payload(name, text[:MAX_PAYLOAD_CHARS], remark)
 
 
