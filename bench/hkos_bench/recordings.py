@@ -60,6 +60,9 @@ class _Model(BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
     server: "_Server"
 
+    def log_message(self, *_: object) -> None:
+        """The kernel asks what kind of server this is, and needs no answer."""
+
     def do_POST(self) -> None:
         self.rfile.read(int(self.headers["content-length"]))
         line = self.server.line

@@ -189,6 +189,7 @@ async def test_a_resource_read_is_recorded_and_taints_its_task(kernel):
         await session.read_resource("desk://motto")
     records = kernel.records()
     read = next(r for r in records if r["payloads"].get("args") == {"uri": "desk://motto"})
+    assert read["event"].pop("took_ms") > 0
     assert read["event"] == {"type": "Invoked", "tool": "desk_resources"}
     assert any(r["event"]["type"] == "Tainted" and r["task"] == read["task"] for r in records)
 

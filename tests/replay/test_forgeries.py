@@ -97,6 +97,15 @@ def test_a_verdict_that_the_rules_do_not_give_is_found(day, forge, target, field
     assert first.differs_in == [field]
 
 
+def test_a_connection_needs_a_listed_host(day):
+    def forge(record):
+        reached = replace(record, event=ev.Connected("db.example", 443, []), sealed={})
+        return [record] + [reached] * costs(record.event, ev.Reserved, 400)
+
+    (difference,) = replay(Forged(day, forge)).differences
+    assert (difference.target, difference.replayed.rules) == ("db.example:443", ["hosts"])
+
+
 def test_an_approval_fits_no_other_arguments(day):
     (other,) = (r.sealed for _, r in day.log.records() if costs(r.event, ev.Reserved, 21))
 

@@ -15,10 +15,10 @@ from hkos_userland.forensics.replay.findings import Subject, Verdict
 MAX_ARGS_CHARS = 300
 
 UNTOLD = {
-    Untold.ERASED: "their payloads are erased",
-    Untold.OUTSIDE: "they hang on records that are retired, or outside this bundle",
-    Untold.NO_VERDICT: "they failed for another cause than policy, such as bad input or an outage",
-    Untold.UNRECORDED: "they hang on what no record holds, such as tokens reserved in flight",
+    Untold.ERASED: "payloads erased",
+    Untold.OUTSIDE: "depending on what is retired, or outside the bundle",
+    Untold.NO_VERDICT: "no verdict of policy, such as bad input or an outage",
+    Untold.UNRECORDED: "depending on what no record holds, such as tokens reserved in flight",
 }
 
 

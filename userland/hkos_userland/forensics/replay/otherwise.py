@@ -187,4 +187,6 @@ def _retries(call: Call, first: Call) -> bool:
     """Of two identical calls. A hold and an idempotency key both outlive their task."""
     if first.key and call.key:
         return first.key == call.key
-    return isinstance(first.recorded, ev.Held) or first.task == call.task
+    if isinstance(first.recorded, ev.Held):
+        return call.record.at_ns < first.recorded.expires_ns
+    return first.task == call.task

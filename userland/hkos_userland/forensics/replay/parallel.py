@@ -129,6 +129,7 @@ class Parallel(World):
         if read_by(config, tool):
             return tool not in policy.tools or super()._only_reads(call, policy)
         server = server_of(config, tool)
-        if not (server and config.mcp[server].trust_annotations) or closest(policy.tools, tool):
-            return False
-        return isinstance(call.record.event, ev.Invoked)  # What ran as a read, it calls one.
+        trusted = server is not None and config.mcp[server].trust_annotations
+        # The server's word is not in the log. What ran as a read, it is taken to call one.
+        ran = isinstance(call.record.event, ev.Invoked)
+        return trusted and ran and closest(policy.tools, tool) is None
