@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from hkos.abi import arguments, core, syscalls
 from hkos.abi.errors import ApprovalPending, Denied, InDoubt, Invalid, ToolFailed, Unavailable
 from hkos.abi.policy import Policy, closest
-from hkos.abi.records import Invoked
+from hkos.abi.records import Invoked, Refused
 from hkos.abi.tasks import Task
 from hkos.router import Router
 from hkos_fastpath import calls
@@ -70,6 +70,12 @@ class Calling:
         try:
             await self.judging.release(entered, entered.id, call.tool, args, case, wait_s=0)
         except ApprovalPending as held:
+            if not held.recorded:  # Another task's appeal stands already.
+                event, reason = (
+                    Refused("call", call.tool, "ApprovalPending"),
+                    json.encode(str(held)),
+                )
+                self.notes.add(event, entered.id, entered.task, reason=[reason], args=[args])
             return held.id
         raise AssertionError("an appeal is always held or refused")
 
