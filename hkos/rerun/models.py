@@ -31,7 +31,7 @@ class Verdicts:
 
         async def verdict(made: ToolCall) -> str | None:
             if step := self._recorded.get(f"{reply.record.call}.{next(numbers)}"):
-                if isinstance(step.record.event, ev.Held):
+                if step.held:
                     self._held.append(step)
             else:  # A call that was held already leaves no record.
                 call = Call.of("call", made.name, args=[made.arguments.encode() or b"{}"])

@@ -1,6 +1,6 @@
 """Which step answers a call, when, and where the program diverged.
 
-The log does not say which calls were concurrent. So a call may match any step that is still to
+The log does not always say which calls were concurrent. So a call may match any step that is still to
 come, but is answered only after all the steps that were answered before it. A program that had
 these calls under way together makes the others meanwhile, and gets its answers in the old order.
 One that has left a step out, or put it off, waits, and that is how it is found out.
@@ -119,7 +119,7 @@ class Player:
             self._news.clear()
         for hold in [each for each in self._held if each.call.matches(call)]:
             del self._held[hold]
-        if step.refusal and step.refusal.code == "ApprovalPending":
+        if step.held:
             self._held[step] = MAX_ASKED_AGAIN
         self.answered += not step.gone
         return step
@@ -146,11 +146,11 @@ class Player:
             await asyncio.sleep(APART_S)
 
     def _owed(self, step: Step) -> Step | None:
-        """One that entered and ended before `step`, and has not come."""
+        """One that was over before `step` entered, and has not come."""
         for each in self._unclaimed:
             if each.number >= step.number:
                 break
-            if each.ended_ns < step.ended_ns:
+            if each.ended_ns < step.entered_ns:
                 return each
         return None
 

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import json
 
 from hkos.abi.core import Payloads
-from hkos.abi.errors import Refusal
+from hkos.abi.errors import ApprovalPending, Refusal
 from hkos.abi.records import Record
 
 Kind = Literal["infer", "call", "read", "write", "checkpoint", "restore", "fork", "list", "connect"]
@@ -66,9 +66,15 @@ class Step:
     """Its place in the order in which calls entered the gate, from 1."""
     began_ns: int = 0
     ended_ns: int = 0
-    """The times of its first and last records. When it entered is not recorded."""
+    """The times of its first and last records."""
+    entered_ns: int = 0
+    """It had entered the gate by then."""
     took_s: float = 0
     """From the answer before it to its first record."""
+
+    @property
+    def held(self) -> bool:
+        return bool(self.refusal and self.refusal.code == ApprovalPending.__name__)
 
     def payload(self, name: str) -> bytes:
         return self.payloads[name][0]

@@ -18,7 +18,7 @@ from hkos_fastpath.tools.effects import failure
 from hkos_policies.hosts import spell
 from hkos_tcb.holds import Hold
 
-_ID = re.compile(r"\b(c-[0-9a-f]{10})[0-9a-f]+\b")
+_ID = re.compile(r"\b(c-[0-9a-f]{10})[0-9a-f]+(\.\d+)?\b")
 """A call's id names one life of the gate, and then counts the calls that entered it."""
 
 _REFUSED: dict[str, Kind] = {
@@ -109,6 +109,8 @@ class Tape:
         step = self._found.get(key)
         if step is None and call:
             step = self._found[key] = Step(call, seq, record, payloads, began_ns=record.at_ns)
+            took_ms = max(0, getattr(event, "took_ms", 0) - 1)  # It was rounded up.
+            step.entered_ns = record.at_ns - took_ms * 10**6
         if step is None or not (call or isinstance(event, ev.Dispatched | ev.Settled)):
             return
         if call:

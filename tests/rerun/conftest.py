@@ -6,13 +6,19 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 import hkos
+from hkos import operator
+from hkos.abi import core
+from hkos.abi import records as ev
 from hkos.abi.chat import ToolCall
+from hkos.home import Home
 from hkos_sandbox.tiers import Tier
+from hkos_userland.forensics.reader import reading
 from tests.e2e.conftest import SHOP, TOOLS, Shop
 from tests.modelserver import Answer, ModelServer
 from tests.sandbox.rig import Host
@@ -26,6 +32,8 @@ risk_budget = 100000
 read = ["./shelf"]
 write = ["./outbox"]
 hosts = ["127.0.0.1:{port}"]
+
+[agents.bystander]
 
 [agents.keyed]
 tools = ["lookup", "refund", "pay", "wire", "desk_search"]
@@ -84,7 +92,7 @@ class Site(Shop):
 
     def record(self, *program, key=None):
         """Runs it under `hkos run`, or with a key. Returns its task and what it printed."""
-        before = len(self.json("audit", "log"))
+        began_ns = time.time_ns()
         if key:
             url = self.json("status")["url"]
             env = dict.fromkeys(("HKOS_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"), key)
@@ -93,11 +101,19 @@ class Site(Shop):
         else:
             done = self.start("-m", "hkos", "run", "--as", "clerk", "--", sys.executable, *program)
         assert done.returncode == 0, done.stderr
-        records = self.records()[before:]
-        first = next(
-            r for r in records if r["event"]["type"] in ("Inferred", "Invoked", "TaskEnded")
-        )
-        return first["task"], done.stdout
+        return self.tasks_since(began_ns, ev.Inferred | ev.Invoked | ev.TaskEnded)[0], done.stdout
+
+    def tasks_since(self, at_ns, kind):
+        """Read in this process, since a command for each would take most of the tests' time."""
+        with hkos.connect(key=self.bystander):
+            pass  # Its exit puts every hot record so far on disk.
+        operator.ask(home := Home(self.home), core.Sign())
+        with reading(home) as log:
+            return [
+                r.task
+                for _, r in log.records()
+                if r.at_ns > at_ns and isinstance(r.event, kind) and r.agent != "bystander"
+            ]
 
     def rerun(self, task, *program, options=(), env=None):
         command = ("audit", "replay", *options, task, "--", sys.executable, *program)
@@ -132,5 +148,5 @@ def site(tmp_path_factory):
             patch.setenv("HKOS_HOME", str(kernel.home))
             with hkos.connect(key=kernel.key("clerk")) as task:
                 task.mem_write("note", {"from": "another task"})
-            kernel.model = model
+            kernel.model, kernel.bystander = model, kernel.key("bystander")
             yield kernel

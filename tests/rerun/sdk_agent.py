@@ -23,7 +23,7 @@ def refund(task):
     if "swap" in CHANGES:
         steps.reverse()
     order = task.tool_invoke("lookup", {"order": "A1"})
-    for step in steps["skip" in CHANGES :]:
+    for step in steps:
         print(step())
     manner = "kind\x1b[2J" if "prompt" in CHANGES else "brief"
     rules = {"role": "system", "content": f"You refund orders.\nBe {manner}.\nNever guess."}

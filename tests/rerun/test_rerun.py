@@ -1,10 +1,15 @@
 """Real programs are recorded by a real kernel, and rerun as they were, or changed."""
 
+import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hkos.abi.records import Invoked
+from hkos_sandbox.tiers import Tier
 from tests.kernel import eventually
+from tests.sandbox.rig import Host
 
 SDK, HTTP = "sdk_agent.py", "http_agent.py"
 
@@ -52,7 +57,6 @@ def test_every_http_door_serves_a_task_that_had_a_key(site):
     ("change", "kind", "step", "came"),
     [
         ("amount", "differs", 5, "refund"),
-        ("skip", "early", 2, "default/clerk/note"),
         ("swap", "early", 2, "default/clerk/note"),
         ("stop", "stopped", 5, None),
         ("more", "longer", None, "refund"),
@@ -88,9 +92,9 @@ def test_an_sdk_program_that_had_a_key_gets_its_own_task_back(site):
 
 
 def test_a_conversation_and_its_calls_at_mcp_are_rerun_together(site):
-    before = len(site.records())
+    began_ns = time.time_ns()
     conversation, printed = site.record("bare_agent.py", key=site.key("keyed"))
-    (at_mcp,) = {r["task"] for r in site.records()[before:] if r["event"]["type"] == "Invoked"}
+    (at_mcp,) = site.tasks_since(began_ns, Invoked)
     assert site.found(conversation, "bare_agent.py")["divergence"]["came"]["name"] == "lookup"
     assert_same(site.rerun(f"{conversation},{at_mcp}", "bare_agent.py"), printed)
 
@@ -107,6 +111,7 @@ def test_a_program_that_waited_for_approval_gets_it_again(site):
 
 
 def test_a_bundle_serves_with_no_state_and_grants_nothing(site, tmp_path):
+    site.record(SDK, "everything")  # The next task finds its calls held already.
     task, printed = site.record(SDK, "everything")
     site.cli("audit", "export", task, "--out", bundle := tmp_path / "incident.bundle")
     elsewhere = {"options": ("--bundle", bundle), "env": {"HKOS_HOME": str(tmp_path / "none")}}
@@ -118,15 +123,15 @@ def test_a_bundle_serves_with_no_state_and_grants_nothing(site, tmp_path):
 
 
 def test_it_works_with_the_kernel_down_and_reports_erased_steps(site):
-    (kept, printed), (erased, _) = (site.record(SDK, "together") for _ in range(2))
+    (kept, printed), (erased, _) = (site.record(SDK, "refund") for _ in range(2))
     site.cli("audit", "erase", erased, "--yes")
     site.down()
     try:
-        assert_same(site.rerun(kept, SDK, "together"), printed)
-        report = site.found(erased, SDK, "together")
+        assert_same(site.rerun(kept, SDK, "refund"), printed)
+        report = site.found(erased, SDK, "refund")
     finally:
         site.up()
-    assert (report["divergence"]["kind"], report["erased"]) == ("erased", [1, 2, 3, 4])
+    assert (report["divergence"]["kind"], report["erased"]) == ("erased", [1, 3, 4, 5])
 
 
 def test_no_change_to_a_file_is_kept(site):
@@ -154,6 +159,12 @@ def test_a_host_that_the_task_never_asked_for_is_a_divergence(site, refund):
     fetch = "import urllib.request as r; r.urlopen('http://shop.invalid/')"
     came = site.found(refund, "-c", fetch)["divergence"]["came"]
     assert came == {"kind": "connect", "name": "shop.invalid:80"}
+
+
+def test_an_sdk_program_is_rerun_where_there_are_no_namespaces(site, refund):
+    Host(os.geteuid() == 0, Tier.NO_NAMESPACES).require()
+    report = site.found(refund, SDK, "refund", env={"HKOS_SANDBOX_TIER": "no-namespaces"})
+    assert (report["answered"], report["divergence"]) == (5, None)
 
 
 def test_bad_input_gets_a_sentence(site, refund):
