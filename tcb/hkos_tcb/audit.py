@@ -53,15 +53,16 @@ class Audit:
         ]
 
     async def append(self, call: core.Append) -> None:
-        if isinstance(event := call.record.event, ev.Booted | ev.Reloaded):
-            event = replace(event, policy=_discreet(event.policy))
-        self._place(replace(call.record, event=event))
-        if isinstance(event, ev.Erased):
-            self.destroy(event.slots)
-        elif isinstance(event, ev.Retired):
-            self._vault.forget_payloads()
-            # Only whole files are retired, and a quiet kernel would never fill one.
-            self._chores += [partial(s.append, b"") for s in (self._log, self._vault.payloads)]
+        match (record := call.record).event:
+            case ev.Booted() | ev.Reloaded() as event:
+                record = replace(record, event=replace(event, policy=_discreet(event.policy)))
+            case ev.Erased(slots=slots):
+                self.destroy(slots)
+            case ev.Retired():
+                self._vault.forget_payloads()
+                # Only whole files are retired, and a quiet kernel would never fill one.
+                self._chores += [partial(s.append, b"") for s in (self._log, self._vault.payloads)]
+        self._place(record)
         if call.durable:
             await self._flushed()
 
