@@ -6,12 +6,11 @@ from pathlib import Path
 import pytest
 
 import hkos
+from hkos.abi.records import Refused
 from hkos.home import Home
-from hkos.steward import ageing, snapshotting
+from hkos.steward import ageing, orders, snapshotting
 from hkos.steward.__main__ import tend
-from hkos.supervisor.upkeep import ROUND_BYTES
 from hkos_policies.schema import Audit
-from hkos_tcb.store import Store
 from hkos_userland.forensics.verification import verify
 from tests.keeping.rig import CLERK, events, lines, readable, reconfigure, references, refused
 from tests.kernel import eventually
@@ -74,12 +73,15 @@ def test_the_state_outlives_its_records(boot, tmp_path):
 def test_the_steward_snapshots_indexes_and_retires_unasked(boot):
     kernel = boot(CLERK)
     with hkos.connect(key=kernel.key("clerk")) as task:
-        assert list(kernel.home.glob("snapshots/*")) == []
-        while Store(Home(kernel.home)).segments().size < snapshotting.REPLAY_BYTES + ROUND_BYTES:
-            task.fork(tools=["lookup"] * 256).close()
-        eventually(lambda: any(kernel.home.glob("snapshots/*.snapshot")))
-        eventually(lambda: any(kernel.home.glob("index/*")))
         task.mem_write("note", "kept")
+    kernel.down()
+    assert not (kernel.home / "run/steward.json").exists()
+    filler = orders.fact(Refused("call", "x" * (snapshotting.REPLAY_BYTES // 5000), "Denied"))
+    orders.inscribe(Home(kernel.home), [filler] * 5000)
+    kernel.up()
+    eventually(lambda: (kernel.home / "run/steward.json").exists())
+    assert any(kernel.home.glob("snapshots/*.snapshot"))
+    assert any(kernel.home.glob("index/*"))
     kernel.down()
     assert events(kernel.home, "Retired") == []
     reconfigure(kernel, f"{CLERK}\n[audit]\nretention = 0.001\n")
