@@ -64,6 +64,11 @@ def test_removing_the_witness_hides_nothing(kernel):
         assert (done.returncode, "witness" in done.stderr) == (1, True)
 
 
+def test_a_mistyped_archive_is_not_taken_for_an_empty_one(kernel):
+    done = kernel.run("audit", "verify", "--archive", "nowhere")
+    assert (done.returncode, "is no archive" in done.stderr) == (2, True)
+
+
 def test_a_changed_payload_is_named(kernel):
     (sealed,) = (kernel.home / "payloads").iterdir()
     data = sealed.read_bytes()

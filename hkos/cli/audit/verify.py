@@ -32,7 +32,10 @@ def verify(options: Namespace) -> None:
             raise ConfigError("a bundle has no archive; leave out --archive")
         from hkos.cli.audit import export
 
-        return export.verify(options)
+        export.verify(options)
+        return
+    if options.archive and not Home(options.archive).audit.is_dir():
+        raise ConfigError(f"{options.archive} is no archive: it has no folder called audit")
     try:
         home = operator.inside(Home.find(), "verify the whole log")
         others, unheard = _folder_witnesses(home)
@@ -51,7 +54,8 @@ def verify(options: Namespace) -> None:
         raise
     unheard |= dict.fromkeys(others.keys() - found.witnesses, "it has only retired records")
     if options.json:
-        return print_json({"ok": True, **to_builtins(found), "unused_witnesses": unheard})
+        print_json({"ok": True, **to_builtins(found), "unused_witnesses": unheard})
+        return
     print(*map(inert, _findings(found, unheard)), sep="\n")
     if not options.checkpoint and len(found.witnesses) == 1:
         print("It is on this host, so it does not bind root; see hkos audit checkpoint.")

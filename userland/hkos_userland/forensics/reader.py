@@ -58,16 +58,13 @@ class Reader(Source):
         return Vault(self._home)
 
     def _unseal(self, reference: str) -> bytes:
-        vault = self._vault
         try:
-            return vault.unseal(reference)
+            return self._vault.unseal(reference)
         except Erased:
             raise Gone(Missing.ERASED) from None
         except Corrupt:
             if not self._home.keys.exists():
                 raise Gone(Missing.LOCKED) from None
-            if int(reference.split(":")[1]) < min(vault.payloads.starts, default=0):
-                raise Gone(Missing.RETIRED) from None
             raise
 
 
