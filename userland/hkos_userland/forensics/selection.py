@@ -68,7 +68,7 @@ def verdict_of(event: ev.AnyEvent) -> Verdict | None:
     match event:
         case ev.Reserved() | ev.Invoked() | ev.Passed():
             return "allowed"
-        case ev.Held():
+        case ev.Held() | ev.Refused(code="ApprovalPending"):
             return "held"
         case ev.Refused(action=action) if not action.startswith("relay "):  # That is a server's.
             return "refused"
