@@ -1,7 +1,7 @@
 """Which step answers a call, when, and where the program diverged.
 
-The log does not always say which calls were concurrent. So a call may match any step that is still to
-come, but is answered only after all the steps that were answered before it. A program that had
+The log does not always say which calls were concurrent. So a call may match any step that is still
+to come, but is answered only after all the steps that were answered before it. A program that had
 these calls under way together makes the others meanwhile, and gets its answers in the old order.
 One that has left a step out, or put it off, waits, and that is how it is found out.
 """

@@ -131,7 +131,8 @@ def test_it_works_with_the_kernel_down_and_reports_erased_steps(site):
         report = site.found(erased, SDK, "refund")
     finally:
         site.up()
-    assert (report["divergence"]["kind"], report["erased"]) == ("erased", [1, 3, 4, 5])
+    # Steps 2 and 3 are on memory, whose values have keys of their own.
+    assert (report["divergence"]["kind"], report["erased"]) == ("erased", [1, 4, 5])
 
 
 def test_no_change_to_a_file_is_kept(site):

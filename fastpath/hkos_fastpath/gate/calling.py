@@ -71,10 +71,8 @@ class Calling:
             await self.judging.release(entered, entered.id, call.tool, args, case, wait_s=0)
         except ApprovalPending as held:
             if not held.recorded:  # Another task's appeal stands already.
-                event, reason = (
-                    Refused("call", call.tool, "ApprovalPending"),
-                    json.encode(str(held)),
-                )
+                event = Refused("call", call.tool, type(held).__name__)
+                reason = json.encode(str(held))
                 self.notes.add(event, entered.id, entered.task, reason=[reason], args=[args])
             return held.id
         raise AssertionError("an appeal is always held or refused")
