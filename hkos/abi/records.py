@@ -73,6 +73,9 @@ class Retired(Event, frozen=True):
 class Recovered(Event, frozen=True):
     """This log came from a backup, so it may lack effects that ran. New ones are held."""
 
+    lacks: int = 0
+    """How many later records a witness, or the log that it replaced, had seen."""
+
 
 class Reconciled(Event, frozen=True):
     """An operator has dealt with what the backup lacked."""
@@ -238,6 +241,8 @@ class Inferred(Event, frozen=True):
     estimated: bool = False
     api: str = ""
     """The form of its payloads, if they were relayed as they came."""
+    took_ms: int = 0
+    """Since its right was checked. It is recorded as it ends, when that right may be gone."""
 
 
 class Prompted(Event, frozen=True):
@@ -261,11 +266,18 @@ class Suspended(Event, frozen=True):
     digest: str
 
 
+class Listed(Event, frozen=True):
+    """A task was shown its tools, or its servers' resources or prompts."""
+
+    what: str
+
+
 class Invoked(Event, frozen=True):
     """A call to a tool that is not irreversible."""
 
     tool: str
     failed: bool = False
+    took_ms: int = 0
 
 
 class Passed(Event, frozen=True):
@@ -294,9 +306,14 @@ class Refused(Event, frozen=True):
     action: str
     target: str
     code: str
+    fingerprint: str = ""
+    """Set if admission refused it."""
+    key: str | None = None
 
 
-HotEvent = Inferred | Prompted | Invoked | Passed | Read | Connected | Disconnected | Refused
+HotEvent = (
+    Inferred | Prompted | Listed | Invoked | Passed | Read | Connected | Disconnected | Refused
+)
 """All that the fast path may put in the log. None of these changes the core's state."""
 
 TaskEvent = KeyCreated | KeyRevoked | TaskStarted | TaskEnded | Revoked | Tainted

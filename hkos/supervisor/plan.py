@@ -75,7 +75,7 @@ class Plan:
         return groups
 
     def helpers(self) -> list[Group]:
-        """The spawner's group, then each engine's, then the embedding model's."""
+        """The spawner's group, then each engine's, the embedding model's and the witnesses'."""
 
         def spec() -> bytes:
             return msgpack.encode(spawner_spec(self.config, self.path, self.home, self.unconfined))
@@ -89,7 +89,17 @@ class Plan:
             groups.append(self._worker(f"engine {name}", "engine", model, bool(self.config.models)))
         if local := local_embedder(self.config):
             groups.append(self._worker("embedder", "encoder", local, at_once=False))
+        if self.config.audit.witness_folders or self.config.audit.witness_commands:
+            cwd = str(self.path.parent if self.path else self.home.root)
+            arguments = _module("hkos.steward.witnessing", str(self.home.root), cwd)
+            environment = _environment(*_SANDBOX, *_NETWORK) | witness_variables(self.config)
+            groups.append(Group([Program("witnesses", arguments, environment, [], self._audit)]))
         return groups
+
+    def steward(self) -> Program:
+        """One round of its work."""
+        arguments = _module("hkos.steward", str(self.home.root))
+        return Program("steward", arguments, _environment("TMPDIR"), [], self._audit)
 
     def reader(self, listener: socket.socket) -> Group:
         """What answers other users' queries, for a kernel that is shared."""
@@ -138,6 +148,9 @@ class Plan:
         environment |= _ALLOCATOR | (_SEARCH if "context" in services else {})
         passed = [ready_fd, *descriptors.values()]
         return Program(name, _module("hkos.process"), environment, passed, boot)
+
+    def _audit(self) -> bytes:
+        return msgpack.encode(self.config.audit)
 
     def _embedded(self) -> dict[str, str]:
         local = {name: m for name, m in policy.models(self.config).items() if not m.url}
@@ -189,6 +202,13 @@ def check_secrets(config: Config) -> None:
     server_keys(config)
     sandbox_secrets(config)
     webhook(config)
+    witness_variables(config)
+
+
+def witness_variables(config: Config) -> dict[str, str]:
+    if missing := [name for name in config.audit.witness_env if name not in os.environ]:
+        raise ConfigError(f"[audit]: witness_env: ${missing[0]} is not set; set it")
+    return {name: os.environ[name] for name in config.audit.witness_env}
 
 
 def provider_keys(config: Config) -> dict[str, str]:

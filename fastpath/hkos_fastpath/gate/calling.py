@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from hkos.abi import arguments, core, syscalls
 from hkos.abi.errors import ApprovalPending, Denied, InDoubt, Invalid, ToolFailed, Unavailable
 from hkos.abi.policy import Policy, closest
-from hkos.abi.records import Invoked
+from hkos.abi.records import Invoked, Refused
 from hkos.abi.tasks import Task
 from hkos.router import Router
 from hkos_fastpath import calls
@@ -30,6 +30,8 @@ from hkos_fastpath.tools.mcp import names
 from hkos_policies import lending
 from hkos_policies.policy import kernel_runs, server_of
 from hkos_policies.schema import Config, Tool
+
+LEFT = "the caller left"
 
 
 class Visit(NamedTuple):
@@ -68,6 +70,10 @@ class Calling:
         try:
             await self.judging.release(entered, entered.id, call.tool, args, case, wait_s=0)
         except ApprovalPending as held:
+            if not held.recorded:  # Another task's appeal stands already.
+                event = Refused("call", call.tool, type(held).__name__)
+                reason = json.encode(str(held))
+                self.notes.add(event, entered.id, entered.task, reason=[reason], args=[args])
             return held.id
         raise AssertionError("an appeal is always held or refused")
 
@@ -110,17 +116,19 @@ class Calling:
             with self.table.while_alive(entered.task):
                 result = await self.router.call(run)
         except (ToolFailed, asyncio.CancelledError) as error:
-            why = json.encode(str(error) or "the caller left")
-            self.notes.add(
-                Invoked(run.tool, True), run.call, entered.task, args=[run.args], result=[why]
-            )
+            why = json.encode(str(error) or LEFT)
+            self._note(entered, run, why, failed=True)
             if isinstance(error, ToolFailed):
                 error.recorded = True
                 await self._see(entered, run.tool, why, failed=True)
             raise
-        self.notes.add(Invoked(run.tool), run.call, entered.task, args=[run.args], result=[result])
+        self._note(entered, run, result, failed=False)
         await self._see(entered, run.tool, result)
         return result
+
+    def _note(self, entered: Entered, run: calls.Invoke, result: bytes, *, failed: bool) -> None:
+        event = Invoked(run.tool, failed, entered.took_ms)
+        self.notes.add(event, run.call, entered.task, args=[run.args], result=[result])
 
     async def _commit(
         self,

@@ -68,9 +68,9 @@ def verdict_of(event: ev.AnyEvent) -> Verdict | None:
     match event:
         case ev.Reserved() | ev.Invoked() | ev.Passed():
             return "allowed"
-        case ev.Held():
+        case ev.Held() | ev.Refused(code="ApprovalPending"):
             return "held"
-        case ev.Refused():
+        case ev.Refused(action=action) if not action.startswith("relay "):  # That is a server's.
             return "refused"
         case ev.Ruled(approved=approved):
             return "approved" if approved else "denied"
