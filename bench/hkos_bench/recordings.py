@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import DecodeError, Struct, json
+from msgspec.structs import replace
 
 from hkos import operator
 from hkos.abi import core
@@ -21,6 +22,7 @@ from hkos.home import Home
 from hkos.supervisor import scratch
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 
 class Episode(Struct):
@@ -32,21 +34,25 @@ class Episode(Struct):
     file: str = ""
 
 
-def load(folder: Path, prefix: str) -> list[Episode]:
+def read(folder: Path, prefix: str, kind: type[T]) -> dict[str, list[T]]:
+    """The rows of each file, by its name."""
     if not folder.is_dir():
         raise Invalid(f"{folder} is not a folder; --data names one that holds {prefix}*.jsonl.gz")
-    episodes = []
+    files = {}
     for file in sorted(folder.glob(f"{prefix}*.jsonl.gz")):
         try:
-            found = json.Decoder(Episode).decode_lines(gzip.decompress(file.read_bytes()))
+            found = json.Decoder(kind).decode_lines(gzip.decompress(file.read_bytes()))
         except (OSError, EOFError, DecodeError) as error:
             raise Invalid(f"{file} is not gzipped JSON Lines of episodes: {error}") from None
-        for episode in found:
-            episode.file = file.name.removesuffix(".jsonl.gz")
-        episodes += found
-    if not episodes:
+        files[file.name.removesuffix(".jsonl.gz")] = found
+    if not any(files.values()):
         raise Invalid(f"{folder} holds no episodes in {prefix}*.jsonl.gz")
-    return episodes
+    return files
+
+
+def load(folder: Path, prefix: str) -> list[Episode]:
+    files = read(folder, prefix, Episode)
+    return [replace(episode, file=name) for name, found in files.items() for episode in found]
 
 
 def _toml(value: Any) -> str:

@@ -67,7 +67,9 @@ def declare(command: Declare) -> None:
     about = "the pager, on a synthetic trace and on recorded runs"
     data(bench("paging", about, module="paging.command"), "swe*.jsonl.gz")
     about = "recall, search and cached reads"
-    data(bench("memory", about, module="memory.command"), "locomo*.jsonl.gz")
+    data(memory := bench("memory", about, module="memory.command"), "locomo*.jsonl.gz")
+    about = "entries to search among; default: 100000"
+    memory.add_argument("--items", type=whole(100, 10**6), default=10**5, metavar="N", help=about)
     for name, about, files in (
         ("translation", "recorded episodes, in every API", "tau*.jsonl.gz"),
         ("injection", "recorded prompt injections, through the gateway", "agentdojo*.jsonl.gz"),

@@ -1,0 +1,1 @@
+"""`hkos bench memory`."""
