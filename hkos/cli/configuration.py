@@ -10,6 +10,7 @@ from hkos.cli.output import print_json
 from hkos.home import Home
 from hkos.supervisor import status
 from hkos.supervisor.plan import local_embedder
+from hkos_fastpath.context.paging.trial import check_policies
 from hkos_fastpath.inference.encoder import files as encoder
 from hkos_fastpath.inference.engine import models as engine
 from hkos_policies import loader, policy
@@ -44,6 +45,7 @@ def init(options: Namespace) -> None:
 def check(options: Namespace) -> None:
     path = options.file or options.config or DEFAULT_PATH
     config = loader.load(path)
+    check_policies(config)
     counts = {name: len(getattr(config, name)) for name in loader.SECTIONS}
     if options.json:
         print_json({"valid": True, **counts, "warnings": policy.warnings(config)})

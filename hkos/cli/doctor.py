@@ -18,6 +18,7 @@ from hkos.home import Home
 from hkos.reader.client import standing
 from hkos.supervisor import doors, status, upkeep
 from hkos.supervisor.plan import check_secrets, local_embedder
+from hkos_fastpath.context.paging.trial import check_policies
 from hkos_fastpath.inference.encoder import files as encoder
 from hkos_fastpath.inference.engine import models as engine
 from hkos_policies import people, policy
@@ -61,6 +62,7 @@ def _configuration(named: Path | None, home: Home) -> Iterator[Finding]:
     try:
         config, path = configuration.find(named)
         check_secrets(config)
+        check_policies(config)
     except ConfigError as error:
         yield Finding("configuration", "fail", str(error))
         return

@@ -28,11 +28,13 @@ DOWN_S = 90
 def up(options: Namespace) -> int:
     from hkos.cli import configuration
     from hkos.supervisor.run import Supervisor
+    from hkos_fastpath.context.paging.trial import check_policies
     from hkos_fastpath.inference.engine import models as engine
     from hkos_policies.policy import warnings
 
     home = inside(lobby.own(), "start a kernel there; set HKOS_HOME to a folder of your own")
     config, path = configuration.find(options.config)
+    check_policies(config)
     notes = warnings(config)
     for model in configuration.embedded_models(config):
         if not engine.installed():

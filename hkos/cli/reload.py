@@ -12,6 +12,7 @@ from hkos.abi.errors import Unavailable
 from hkos.home import Home, address
 from hkos.operator import inside, not_running
 from hkos.supervisor import status
+from hkos_fastpath.context.paging.trial import check_policies
 from hkos_policies import loader, people, policy
 from hkos_policies.problems import ConfigError
 
@@ -24,6 +25,7 @@ def reload(options: Namespace) -> None:
     path = Path(options.config or running.config or "hkos.toml").resolve()
     try:
         config = loader.load(path)
+        check_policies(config)
     except ConfigError as error:
         raise ConfigError(f"{error}\nThe old policy stays in force.") from None
     if objection := _ask(home, msgpack.encode((config, str(path)))):

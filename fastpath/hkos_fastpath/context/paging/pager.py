@@ -159,7 +159,7 @@ class Pager:
             self.target = min(self.window, table.pinned_tokens + room)
         evicted = self._fit(())
         if table.ranking.policy.sweeps and not self._batch:
-            evicted += self._shrink(self.target * NEARLY_FULL, locality.working)
+            evicted += self._shrink(self.target * NEARLY_FULL, locality.working, sweeping=True)
         return evicted
 
     def stats(self, last_steps: int | None = None) -> Stats:
@@ -242,11 +242,13 @@ class Pager:
             return []
         return self._shrink(self.target * (1 - self._batch), keep)
 
-    def _shrink(self, goal: float, keep: Container[str]) -> list[str]:
+    def _shrink(self, goal: float, keep: Container[str], *, sweeping: bool = False) -> list[str]:
         table, now, kept, evicted = self._table, self._now(), [], []
         while table.resident_tokens > goal and (slot := table.ranking.pop(now)):
-            if slot.name in keep:
+            if slot.name in keep or (sweeping and slot.prefetched):
                 kept.append(slot)
+                if sweeping and not slot.prefetched:
+                    break  # The policy thinks more of every page that is left.
             elif table.ranking.policy.second_chance and slot.used > slot.queued:
                 self._tick += 1
                 table.put(replace(slot, queued=self._tick))

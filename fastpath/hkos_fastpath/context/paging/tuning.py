@@ -1,5 +1,6 @@
 """From what the operator wrote for an agent, to a pager."""
 
+import inspect
 import logging
 import math
 import sys
@@ -47,6 +48,10 @@ def load(plugin: Plugin) -> Policy:
         raise PluginError(_described(plugin, error)) from None
     if not callable(function := vars(module).get(plugin.function)):
         raise PluginError(f"{plugin.path} defines no function {plugin.function}")
+    try:
+        inspect.signature(function).bind("page", "now")
+    except (TypeError, ValueError):
+        raise PluginError(f"{plugin.path}: {plugin.function} must take (page, now)") from None
 
     def score(page: Slot, now: Now) -> float:
         try:
