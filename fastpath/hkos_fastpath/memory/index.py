@@ -12,7 +12,7 @@ from typing import Any, get_args
 
 import numkong
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from hkos.abi import pages
 from hkos.abi.core import Value
@@ -23,15 +23,18 @@ from hkos_fastpath.memory.words import Mask, Scores, Words
 
 Rows = NDArray[np.intp]
 
-EMPTY_BYTES, ROW_BYTES, TAG_BYTES = 64 << 10, 400, 600
+EMPTY_BYTES, ROW_BYTES, TAG_BYTES = 64 << 10, 800, 600
 """Estimates, of an index, of a row besides its text and vector, and of a tag that is new."""
 SPARE_ROWS = 4096
+HEAD_BYTES = 48
+"""So much of each key lies in an array, where a prefix is matched ten times as fast."""
 TAG_TERMS = 4
 """A query can name a tag of up to so many words."""
 
 _KINDS = (None, *get_args(pages.Kind))
 _NEVER = 2**63 - 1
-_COLUMNS: dict[str, type[np.generic]] = {
+_COLUMNS: dict[str, DTypeLike] = {
+    "head": f"S{HEAD_BYTES}",
     "live": np.bool_,
     "trusted": np.bool_,
     "kind": np.int8,
@@ -104,7 +107,7 @@ class Index:
     def allowed(self, prefixes: tuple[str, ...], filters: Filters) -> Mask:
         mask: Mask = self["live"].copy()
         if not self.namespace.startswith(prefixes):
-            mask &= np.array([key.startswith(prefixes) for key in self.keys], np.bool_)
+            mask &= self._beginning(prefixes)
         if filters.kinds:
             mask &= np.isin(self["kind"], [_KINDS.index(kind) for kind in filters.kinds])
         for tag in filters.tags:
@@ -145,6 +148,7 @@ class Index:
         if about.kind == "episodic":
             episode = self._episodes.setdefault(entry.writer, len(self._episodes) + 1)
         cells = (
+            (name := key.removeprefix(self.namespace)).encode()[:HEAD_BYTES],
             *(True, UNTRUSTED not in entry.labels, _KINDS.index(about.kind), episode),
             *(entry.version, entry.at_ns, min(entry.expires_ns or _NEVER, _NEVER), np.nan),
         )
@@ -160,7 +164,7 @@ class Index:
         vector = vectors.stored(about, self._model)
         if self._model and text and not (vector and self._keep(row, vector)):
             self.unembedded[row] = texts.opening(text)
-        whole = " ".join([key.removeprefix(self.namespace), *about.tags, text])
+        whole = " ".join([name, *about.tags, text])
         self.bytes += ROW_BYTES + len(key) + len(whole.encode()) + len(self.unembedded.get(row, ""))
         return whole
 
@@ -170,7 +174,7 @@ class Index:
         if fits := self._vectors.shape[1] == len(vector):
             self._vectors[row] = parts = np.frombuffer(vector, np.int8)
             self._columns["norm"][row] = _norm(parts)
-            self.bytes += len(vector)
+            self.bytes += len(vector) * 3 // 2  # The array grows by half at a time.
         return fits
 
     def _grow(self, rows: int) -> None:
@@ -181,6 +185,16 @@ class Index:
 
         self._columns = {name: longer(column) for name, column in self._columns.items()}
         self._vectors = longer(self._vectors)
+
+    def _beginning(self, prefixes: tuple[str, ...]) -> Mask:
+        mask = np.zeros(len(self.keys), np.bool_)
+        for prefix in (each for each in prefixes if each.startswith(self.namespace)):
+            head = prefix.removeprefix(self.namespace).encode()
+            rows = np.flatnonzero(np.strings.startswith(self["head"], head[:HEAD_BYTES]))
+            if len(head) > HEAD_BYTES or b"\0" in head:  # numpy takes a last NUL for padding
+                rows = np.array([r for r in rows if self.keys[r].startswith(prefix)], np.intp)
+            mask[rows] = True
+        return mask
 
     def _with_any(self, tags: Iterable[str]) -> Mask:
         mask = np.zeros(len(self.keys), np.bool_)

@@ -25,10 +25,8 @@ Scores = NDArray[np.floating]
 
 MAX_TERMS = 64
 """Of a longer query, the rarest count."""
-DEPTH = 1000
-"""How many of the best matches are given their scores."""
-LISTED_ROWS = 8192
-"""Up to this many, naming the rows that pass a filter is quicker than looking deeper for them."""
+DEPTH, ENOUGH = 1000, 100
+"""So many of the best matches are looked at, or more if too few of them pass the filters."""
 WRITER_BYTES = 15_000_000
 """The least that Tantivy takes."""
 
@@ -101,20 +99,21 @@ class Words:
             # Tantivy weighs a term by its rarity in this index alone, so that is divided out.
             found = Query.term_query(_SCHEMA, "text", term, "freq")
             clauses.append((Occur.Should, Query.boost_query(found, weight / _rarity(term, [self]))))
-        query, depth = Query.boolean_query(clauses), max(DEPTH, k)
-        scores = np.zeros(len(allowed), np.float32)
-        while True:
-            hits = self._searcher.search(query, depth, count=False).hits
+        query, scores = Query.boolean_query(clauses), np.zeros(len(allowed), np.float32)
+        wanted, passing = max(k, ENOUGH), int(np.count_nonzero(allowed))
+        depth = max(DEPTH, 3 * wanted * self.count() // (2 * passing + 1))
+        while passing:
+            if passing <= depth < self.count():  # Naming the rows is then the shorter way.
+                listed = Query.term_set_query(_SCHEMA, "row", np.flatnonzero(allowed).tolist())
+                query, depth = query.and_must_match(Query.const_score_query(listed, 0)), DEPTH
+            hits = self._searcher.search(query, max(depth, wanted), count=False).hits
             rows = self._searcher.fast_field_values("row", [address for _, address in hits])
             scores[np.array(rows, np.intp)] = [score for score, _ in hits]
             scores *= allowed
-            if len(hits) < depth or np.count_nonzero(scores) >= max(k, DEPTH // 8):
-                return scores
-            if np.count_nonzero(allowed) > LISTED_ROWS:
-                depth *= 8
-            else:
-                listed = Query.term_set_query(_SCHEMA, "row", np.flatnonzero(allowed).tolist())
-                query = query.and_must_match(Query.const_score_query(listed, 0))
+            if len(hits) < depth or np.count_nonzero(scores) >= wanted:
+                break
+            depth *= 4
+        return scores
 
     def count(self, term: str | None = None) -> int:
         return self._searcher.doc_freq("text", term) if term else self._searcher.num_docs

@@ -152,10 +152,11 @@ async def test_a_search_past_its_limits_is_refused(rig, query, k):
         await rig.search(query, k)
 
 
-@pytest.mark.parametrize("listed_rows", [0, 8192])
-async def test_filters_come_before_the_cut(rig, monkeypatch, listed_rows):
+@pytest.mark.parametrize("others", [0, 150])
+async def test_filters_come_before_the_cut(rig, monkeypatch, others):
+    """With many others that pass, it has to look deeper, and not name the rows."""
     monkeypatch.setattr(words, "DEPTH", 8)
-    monkeypatch.setattr(words, "LISTED_ROWS", listed_rows)
+    monkeypatch.setattr(words, "ENOUGH", 2)
     weak = "a report, among a great many other words"
     await rig.put("old", weak, labels=["untrusted"])
     began = time.time_ns()
@@ -163,6 +164,8 @@ async def test_filters_come_before_the_cut(rig, monkeypatch, listed_rows):
         await rig.put(f"n{n}", "report report", labels=["untrusted"], tags=["a"])
     ended = time.time_ns()
     await rig.put("new", weak, kind="procedural", tags=["a", "b"])
+    for n in range(others):
+        await rig.put(f"next{n}", "other", kind="working", tags=["a", "b"])
     assert {"old", "new"}.isdisjoint(await rig.keys("report", 2))
     assert await rig.keys("report", 2, until_ns=began) == ["old"]
     for narrowed in (
@@ -175,6 +178,13 @@ async def test_filters_come_before_the_cut(rig, monkeypatch, listed_rows):
         {"readable": [f"{OWN}new", f"{OWN}absent"]},
     ):
         assert await rig.keys("report", 2, **narrowed) == ["new"], narrowed
+
+
+async def test_a_long_prefix_is_matched_whole(rig):
+    for last in "ab":
+        await rig.put("客" * 20 + last, "report")
+    assert await rig.keys("report", within=[OWN + "客" * 20 + "a"]) == ["客" * 20 + "a"]
+    assert await rig.keys("report", within=[OWN + "客\0"]) == []
 
 
 async def test_what_a_caller_may_not_read_has_no_bearing_on_its_scores(rig):
