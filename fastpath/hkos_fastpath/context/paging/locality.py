@@ -10,9 +10,9 @@ SPAN = 12
 """A page is in the working set for the step of its use, and this many more."""
 RECENT, ENOUGH, THRASHING_BELOW = 20, 10, 0.35
 """The pager thrashes when its last 10 to 20 hit rates have a mean below 0.35."""
-SLACK, ALARM, SETTLING = 0.25, 1.5, 0.1
-"""Of the detector: the rise in novelty that it ignores, the sum at which it fires, and how fast
-its idea of the usual follows."""
+SLACK, ALARM, SETTLING = 0.25, 4, 0.1
+"""Of the detector: the rise in the share of new pages that it ignores, the pages beyond that at
+which it fires, and how fast its idea of the usual share follows."""
 
 
 class Locality(Struct):
@@ -53,7 +53,7 @@ class Locality(Struct):
 
     def _detect(self, novelty: float) -> None:
         """A one-sided CUSUM: a phase begins when step after step turns to new pages."""
-        self.excess = max(0, self.excess + novelty - self.usual_novelty - SLACK)
+        self.excess = max(0, self.excess + self.touched * (novelty - self.usual_novelty - SLACK))
         self.usual_novelty += SETTLING * (novelty - self.usual_novelty)
         if self.excess > ALARM:
             # All is new at the start of a phase, and that must not begin another.

@@ -12,7 +12,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hkos.abi.errors import Denied, OverBudget
+from hkos.abi.errors import Denied
 from hkos_fastpath.context.paging.locality import SPAN, Locality
 from hkos_fastpath.context.paging.policies import UTILITY, Policy
 from hkos_fastpath.context.paging.slots import FOREVER, Fault, Now, Outdated, Slot
@@ -33,6 +33,8 @@ class State(Struct, frozen=True):
     slots: list[Slot]
     locality: Locality
     meter: Meter
+    target: int
+    """As last calibrated."""
 
 
 class Used(Struct, frozen=True):
@@ -77,10 +79,9 @@ class Pager:
         slot = replace(slot, tokens=tokens, ring=ring, importance=importance, tainted=tainted)
         if load or (ring == 0 and (slot.prefetched or not slot.resident)):
             return self._bring([slot])
-        if slot.resident:
-            self._check([slot])
+        evicted = self._make_room([slot]) if slot.resident else []
         self._table.put(slot)
-        return self._fit({name}) if slot.resident else []
+        return evicted
 
     def unmap(self, name: str) -> None:
         """Forget a page, whatever its ring or pin: one that was erased cannot stay."""
@@ -157,7 +158,7 @@ class Pager:
         if self._calibrates and locality.step > SPAN:
             room = max(self.window // 16, round(sum(slot.tokens for slot in working) / FILL), 1)
             self.target = min(self.window, table.pinned_tokens + room)
-        evicted = self._fit(())
+        evicted = self._make_room([])
         if table.ranking.policy.sweeps and not self._batch:
             evicted += self._shrink(self.target * NEARLY_FULL, locality.working, sweeping=True)
         return evicted
@@ -187,19 +188,22 @@ class Pager:
         return child
 
     def snapshot(self) -> State:
-        return State(list(self.slots.values()), self._locality.copy(), self._meter.copy())
+        return State(
+            list(self.slots.values()), self._locality.copy(), self._meter.copy(), self.target
+        )
 
     def restore(self, state: State) -> list[str]:
         """Become as `state` was, within this pager's own budget."""
         table = Table(self._table.ranking.policy, state.slots)
-        self._refuse_pins(table.pinned_tokens)
+        table.check([], self.budget)
         self._table, self._locality, self._meter = table, state.locality.copy(), state.meter.copy()
         ticks = (max(slot.used, slot.queued) for slot in state.slots)
-        self._tick, self.target = max(state.meter.prompted, max(ticks, default=0)), self.budget
-        return self._fit(())
+        self._tick = max(state.meter.prompted, max(ticks, default=0))
+        self.target = min(self.budget, state.target) if self._calibrates else self.budget
+        return self._make_room([])
 
     def _bring(self, slots: list[Slot]) -> list[str]:
-        self._check(slots)
+        evicted = self._make_room(slots)
         step, phase = self._locality.step, self._locality.phase
         for slot in slots:
             if slot.fault:
@@ -210,7 +214,7 @@ class Pager:
                 replace(slot, prefetched=False, used=self._tick, used_step=step, phase=phase)
             )
             self._locality.touch(slot.name)
-        return self._fit({slot.name for slot in slots})
+        return evicted
 
     def _loaded(self, slot: Slot) -> Slot:
         self._tick += 1
@@ -219,28 +223,11 @@ class Pager:
         loaded = slot.loaded if slot.resident else self._tick  # A new version keeps its place.
         return replace(slot, resident=True, outdated=None, loaded=loaded, queued=self._tick)
 
-    def _check(self, slots: list[Slot]) -> None:
-        """That these, as they are to be, fit beside the pinned pages."""
-        before = (self.resident.get(slot.name) for slot in slots)
-        pinned = self._table.pinned_tokens - sum(old.tokens for old in before if old and old.pinned)
-        self._refuse_pins(pinned := pinned + sum(slot.tokens for slot in slots if slot.pinned))
-        if pinned + (asked := sum(s.tokens for s in slots if not s.pinned)) > self.budget:
-            raise OverBudget(
-                f"{asked} tokens of pages do not fit a context budget of {self.budget}, of which"
-                f" {pinned} are pinned; compact them, ask for fewer, or unpin some"
-            )
-
-    def _refuse_pins(self, tokens: int) -> None:
-        if tokens > self.budget:
-            raise OverBudget(
-                f"pinned pages and ring 0 would take {tokens} tokens, past the context budget of"
-                f" {self.budget}; unpin or compact some"
-            )
-
-    def _fit(self, keep: Container[str]) -> list[str]:
-        if self._table.resident_tokens <= self.target:
+    def _make_room(self, slots: list[Slot]) -> list[str]:
+        added = self._table.check(slots, self.budget)
+        if self._table.resident_tokens + added <= self.target:
             return []
-        return self._shrink(self.target * (1 - self._batch), keep)
+        return self._shrink(self.target * (1 - self._batch) - added, {slot.name for slot in slots})
 
     def _shrink(self, goal: float, keep: Container[str], *, sweeping: bool = False) -> list[str]:
         table, now, kept, evicted = self._table, self._now(), [], []

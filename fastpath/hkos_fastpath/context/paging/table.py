@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from hkos.abi.errors import Invalid
+from hkos.abi.errors import Invalid, OverBudget
 from hkos_fastpath.context.paging.policies import Policy
 from hkos_fastpath.context.paging.ranking import Ranking
 from hkos_fastpath.context.paging.slots import FOREVER, Slot
@@ -24,6 +24,22 @@ class Table:
         if name not in self.slots:
             raise Invalid(f"the page {name!r} is not in this context; map it first")
         return self.slots[name]
+
+    def check(self, slots: list[Slot], budget: int) -> int:
+        """That these, as they are to be, fit beside the pinned pages. Gives the tokens they add."""
+        before = [self.resident[slot.name] for slot in slots if slot.name in self.resident]
+        pinned = self.pinned_tokens - sum(old.tokens for old in before if old.pinned)
+        if (pinned := pinned + sum(slot.tokens for slot in slots if slot.pinned)) > budget:
+            raise OverBudget(
+                f"pinned pages and ring 0 would take {pinned} tokens, past the context budget of"
+                f" {budget}; unpin or compact some"
+            )
+        if pinned + (asked := sum(slot.tokens for slot in slots if not slot.pinned)) > budget:
+            raise OverBudget(
+                f"{asked} tokens of pages do not fit a context budget of {budget}, of which"
+                f" {pinned} are pinned; compact them, ask for fewer, or unpin some"
+            )
+        return sum(slot.tokens for slot in slots) - sum(old.tokens for old in before)
 
     def put(self, slot: Slot) -> None:
         if old := self.slots.get(slot.name):
