@@ -60,7 +60,7 @@ def synthetic() -> Report:
         ],
         "Other readings of the trace: raw and effective hit rates, in a window of 8K": _readings(),
     }
-    figures, gaps, slopes = {}, {}, {}
+    figures, gaps, slopes = (dict[str, float]() for _ in range(3))
     for name in CLASSIC:
         ours, theirs = _mean(Setup(name)), Outcome(*paper.POLICIES[name])
         figures |= {f"{name}_raw_hit_rate": ours.raw, f"{name}_effective_hit_rate": ours.effective}
