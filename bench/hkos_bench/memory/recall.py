@@ -44,8 +44,11 @@ def run(conversations: list[Conversation]) -> Report:
         for n, name in enumerate(names):
             groups[name].append(n)
         return [
-            {heading: name, "questions": len(group)}
-            | {side: mean(each[n] for n in group) for side, each in recalls.items()}
+            {
+                heading: name,
+                "questions": len(group),
+                **{side: mean(each[n] for n in group) for side, each in recalls.items()},
+            }
             for name, group in sorted(groups.items())
         ]
 
@@ -67,11 +70,11 @@ def run(conversations: list[Conversation]) -> Report:
 
 
 def _through_kernel(conversations: list[Conversation], vectors: bool) -> Iterator[list[str]]:
-    config = {"agents": {f"reader{n}": {} for n in range(len(conversations))}}
+    config: recordings.Json = {"agents": {f"reader{n}": {} for n in range(len(conversations))}}
     with tempfile.TemporaryDirectory() as name, recordings.kernel(Path(name), config) as home:
         for n, conversation in enumerate(conversations):
             progress(f"conversation {n + 1} of {len(conversations)}")
-            key, ids = operator.ask(home, core.CreateKey(f"reader{n}")), {}
+            key, ids = operator.ask(home, core.CreateKey(f"reader{n}")), dict[str, str]()
             for session in conversation.sessions:
                 with hkos.connect(key) as task:
                     for turn in session.turns:
