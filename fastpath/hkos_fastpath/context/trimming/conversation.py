@@ -32,8 +32,12 @@ class Result(Struct, frozen=True):
     """Whether it is the kernel's answer to a page-in."""
 
     @property
+    def media_tokens(self) -> int:
+        return self.media * MEDIA_TOKENS
+
+    @property
     def tokens(self) -> int:
-        return tokens_of(self.text) + self.media * MEDIA_TOKENS
+        return tokens_of(self.text) + self.media_tokens
 
 
 Entry = Said | Called | Result
@@ -52,6 +56,17 @@ class Conversation(Struct, frozen=True):
     @property
     def results(self) -> list[Result]:
         return [entry for entry in self.entries if isinstance(entry, Result)]
+
+    @property
+    def unread(self) -> list[Result]:
+        """The results that have come since the model last spoke."""
+        found = []
+        for entry in reversed(self.entries):
+            if isinstance(entry, Result):
+                found.append(entry)
+            elif isinstance(entry, Called) or entry.role == "model":
+                break
+        return found
 
     def tokens(self, stand_ins: Mapping[str, str]) -> int:
         """The size of the prompt, with these texts in place of the results that they name."""
