@@ -13,6 +13,7 @@ _HOMES = {
         "KernelError ApprovalPending Conflict Denied"
         " InDoubt Invalid OverBudget ToolFailed Unavailable"
     ),
+    "hkos.abi.pages": "Page",
     "hkos_userland.sdk.asynchronous": "AsyncTask aconnect",
     "hkos_userland.sdk.blocking": "Task connect",
 }

@@ -9,6 +9,7 @@ from hkos.abi.errors import KernelError as KernelError
 from hkos.abi.errors import OverBudget as OverBudget
 from hkos.abi.errors import ToolFailed as ToolFailed
 from hkos.abi.errors import Unavailable as Unavailable
+from hkos.abi.pages import Page as Page
 from hkos_userland.sdk.asynchronous import AsyncTask as AsyncTask
 from hkos_userland.sdk.asynchronous import aconnect as aconnect
 from hkos_userland.sdk.blocking import Task as Task

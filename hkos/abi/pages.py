@@ -50,6 +50,8 @@ class Page(Struct, frozen=True):
     """The task that wrote this version."""
     written_ns: int
     expires_ns: int | None
+    deleted: bool = False
+    """This version emptied the key."""
 
     @property
     def tainted(self) -> bool:
@@ -63,7 +65,7 @@ def about(entry: Value) -> About:
 def page(key: str, entry: Value, tokens: int) -> Page:
     """`key` is as the agent says it."""
     said = about(entry)
-    usual_ring = 3 if UNTRUSTED in entry.labels else 2
+    usual_ring = 3 if UNTRUSTED in entry.labels else 1 if said.kind == "procedural" else 2
     return Page(
         key=key,
         value=json.decode(entry.json or b"null"),
@@ -79,4 +81,5 @@ def page(key: str, entry: Value, tokens: int) -> Page:
         writer=entry.writer,
         written_ns=entry.at_ns,
         expires_ns=entry.expires_ns or None,
+        deleted=entry.json is None,
     )

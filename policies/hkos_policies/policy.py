@@ -1,13 +1,13 @@
 """Turns the configuration into the policy that the core enforces."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from msgspec import to_builtins
 
 from hkos.abi.policy import AgentRule, Limits, Policy, ToolRule, Unit, covers
 from hkos.abi.runs import Confinement
-from hkos.abi.syscalls import PRIORITIES
+from hkos.abi.syscalls import PRIORITIES, memory
 from hkos_policies import amounts, hosts, lending, people, rules
 from hkos_policies.problems import ConfigError, at, unknown
 from hkos_policies.schema import Agent, Budgeted, Config, Domain, Mcp, Model, Tool
@@ -40,10 +40,24 @@ def server_of(config: Config, tool: str) -> str | None:
     return max((name for name in config.mcp if tool.startswith(f"{name}_")), key=len, default=None)
 
 
+def memory_tool(config: Config, tool: str) -> bool:
+    """It is one once an agent asks for it by name, unless the configuration has its own."""
+
+    def named_in(patterns: Iterable[str]) -> bool:
+        return any(each.startswith("memory_") and covers(each, tool) for each in patterns)
+
+    return (
+        tool in memory.TOOLS
+        and not (named_in(config.tools) or server_of(config, tool))
+        and any(named_in(agent.tools) for agent in config.agents.values())
+    )
+
+
 def kernel_runs(config: Config, tool: str) -> bool:
     """Any other tool is one that the agent runs itself."""
     own = config.tools.get(tool)
-    return bool(own and (own.python or own.command)) or server_of(config, tool) is not None
+    served = server_of(config, tool) is not None or memory_tool(config, tool)
+    return served or bool(own and (own.python or own.command))
 
 
 def build(config: Config) -> Policy:
@@ -143,10 +157,11 @@ def _agent(name: str, agent: Agent, config: Config) -> AgentRule:
     with at("approval_wait"):
         amounts.duration_ns(agent.approval_wait)
     domain = config.domains[agent.domain]
+    tools = [*config.tools, *(f"{server}_*" for server in config.mcp), *memory.TOOLS]
     return AgentRule(
         domain=agent.domain,
         grants={
-            "call": _names("tool", agent.tools, [*config.tools, *(f"{s}_*" for s in config.mcp)]),
+            "call": _names("tool", agent.tools, tools),
             "infer": _names(
                 "model", ["*"] if agent.models is None else agent.models, models(config)
             ),

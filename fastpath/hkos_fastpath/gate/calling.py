@@ -17,18 +17,20 @@ from hkos.abi.records import Invoked, Refused
 from hkos.abi.tasks import Task
 from hkos.router import Router
 from hkos_fastpath import calls
+from hkos_fastpath.gate import memory_tools
 from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.holding import Holding
 from hkos_fastpath.gate.joining import Joining
 from hkos_fastpath.gate.judging import Judging, has_rules
 from hkos_fastpath.gate.lifecycle import Lifecycle
+from hkos_fastpath.gate.recalling import Recalling
 from hkos_fastpath.gate.table import Table
 from hkos_fastpath.gate.tracing import Tracing
 from hkos_fastpath.notes import Notes
 from hkos_fastpath.provenance.sources import labels_of_result
 from hkos_fastpath.tools.mcp import names
 from hkos_policies import lending
-from hkos_policies.policy import kernel_runs, server_of
+from hkos_policies.policy import kernel_runs, memory_tool, server_of
 from hkos_policies.schema import Config, Tool
 
 LEFT = "the caller left"
@@ -55,6 +57,7 @@ class Calling:
     joining: Joining
     judging: Judging
     policy: Policy
+    recalling: Recalling
 
     async def tool_invoke(self, entered: Entered, call: syscalls.ToolInvoke) -> bytes:
         return (await self.invoke(entered, call))[0]
@@ -84,6 +87,12 @@ class Calling:
         task, args = entered.task, arguments.canonical(call.args)
         if not kernel_runs(self.config, call.tool):
             raise Invalid(f'the kernel runs no tool called "{call.tool}"; see task.tools()')
+        pooled = bool(visit and visit.pooled)
+        if memory_tool(self.config, call.tool):
+            # What is stored takes the labels of every conversation that it may have come from.
+            _, labels = self.tracing.case(task, call.tool, b"{}", pooled=pooled)
+            await self.lifecycle.taint(entered, labels)
+            return await memory_tools.invoke(self.recalling, entered, call.tool, args), False
         if not lending.may_use(self.policy.owners, task.domain, call.tool):
             raise Denied(f"{call.tool} is another domain's, and is not shared with you")
         owner = lending.place(self.policy.owners, task.domain, call.tool)
@@ -92,9 +101,7 @@ class Calling:
         is_effect = effect == "irreversible" or keyed or isinstance(call, syscalls.IrrevCommit)
         rule, case = self._rule(call.tool), None
         if is_effect or owner != task.domain or (rule and has_rules(rule)):
-            case, labels = self.tracing.case(
-                task, call.tool, args, pooled=bool(visit and visit.pooled)
-            )
+            case, labels = self.tracing.case(task, call.tool, args, pooled=pooled)
             await self.lifecycle.taint(entered, labels)
         if seen := self.tracing.of(task):  # so that a tool which echoes them vouches for nothing
             seen.add_call(args, entered.id)

@@ -32,6 +32,7 @@ from hkos_fastpath.gate.joining import Joining
 from hkos_fastpath.gate.judging import Judging
 from hkos_fastpath.gate.lifecycle import Lifecycle
 from hkos_fastpath.gate.metering import Metering
+from hkos_fastpath.gate.recalling import Recalling
 from hkos_fastpath.gate.relaying import Relaying
 from hkos_fastpath.gate.remembering import Remembering
 from hkos_fastpath.gate.sessions import Session, Sessions
@@ -65,13 +66,15 @@ class Gate:
         holding = Holding(router, config, background)
         shared = router, config, table, notes, self.lifecycle, self.tracing, holding, self._joining
         judging = Judging(*shared)
-        self.calling = Calling(*shared, judging, policy)
         self.metering = Metering(router, self.attachment, notes, models(config))
         self.inferring = Inferring(router, table, self.metering, judging)
         self.relaying = Relaying(router, table, self.metering, judging)
         self.tooling = Tooling(router, config, policy, table, notes, self.lifecycle)
         self.remembering = Remembering(router, table, notes, self.lifecycle, self.tracing)
+        self.recalling = Recalling(router, table, notes, self.tracing, self.remembering)
+        self.calling = Calling(*shared, judging, policy, self.recalling)
         parts = [self.lifecycle, self.inferring, self.tooling, self.calling, self.remembering]
+        parts += [self.recalling]
         # Each syscall is served by the method of its name.
         self._work: dict[str, Work[Any]] = {
             name: getattr(part, name)

@@ -12,15 +12,17 @@ from hkos.abi.chat import Function, ToolSpec
 from hkos.abi.errors import ToolFailed
 from hkos.abi.policy import Policy, covers
 from hkos.abi.records import Listed
+from hkos.abi.syscalls import memory
 from hkos.abi.tasks import UNTRUSTED, Task
 from hkos.router import Router
 from hkos_fastpath import calls
+from hkos_fastpath.gate import memory_tools
 from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.lifecycle import Lifecycle
 from hkos_fastpath.gate.table import Table
 from hkos_fastpath.notes import Notes
 from hkos_policies import lending
-from hkos_policies.policy import server_of
+from hkos_policies.policy import memory_tool, server_of
 from hkos_policies.schema import Config
 
 PATIENCE_S = 10
@@ -73,6 +75,8 @@ class Tooling:
                 *(own(name) for name in ours if self._may_call(task, name)),
                 *(served(server) for _, server in self.servers(task)),
             )
+        built_in = [name for name in memory.TOOLS if memory_tool(self._config, name)]
+        lists.append([*map(memory_tools.definition, built_in)])
         shown = [tool for tools in lists for tool in tools if self._may_call(task, tool["name"])]
         self._note(entered, "tools", shown)
         return shown
