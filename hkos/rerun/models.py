@@ -106,7 +106,12 @@ def _reply(step: Step) -> Reply:
         said["content"],
         [ToolCall(call["id"], **call["function"]) for call in said.get("tool_calls", ())],
         cast(Stop, work.stop),
-        Usage(work.prompt_tokens, work.completion_tokens, work.cached_tokens, work.estimated),
+        Usage(
+            sum(each.prompt_tokens for each in step.rounds),
+            sum(each.completion_tokens for each in step.rounds),
+            sum(each.cached_tokens for each in step.rounds),
+            any(each.estimated for each in step.rounds),
+        ),
         said.get("reasoning_content", ""),
         said.get("reasoning_seal", ""),
     )

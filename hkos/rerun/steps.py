@@ -8,7 +8,7 @@ from msgspec import json
 
 from hkos.abi.core import Payloads
 from hkos.abi.errors import ApprovalPending, Refusal
-from hkos.abi.records import Record
+from hkos.abi.records import Inferred, Record
 
 Kind = Literal["infer", "call", "read", "write", "checkpoint", "restore", "fork", "list", "connect"]
 
@@ -57,6 +57,8 @@ class Step:
     """The one that holds its answer."""
     payloads: Payloads
     """Those of that record."""
+    rounds: list[Inferred] = field(default_factory=list)
+    """A model that pages in is asked several times for one reply."""
     refusal: Refusal | None = None
     cut: bool = False
     """Its answer never ended: the caller left, or the kernel died."""

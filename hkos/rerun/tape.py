@@ -115,6 +115,8 @@ class Tape:
             return
         if call:
             step.call = replace(step.call, parts=call.parts | step.call.parts)
+        if isinstance(event, ev.Inferred):
+            step.rounds.append(event)
         step.ended_ns, step.gone = record.at_ns, step.gone or gone
         if not step.gone:
             _answer(step, record, payloads)

@@ -78,7 +78,7 @@ def _payloads(view: View, record: ev.Record, shown: set[str]) -> Iterator[Payloa
     """Each prompt repeats the one before it, so only what is new is given."""
     for name, value in view.payloads(record).items():
         references = record.sealed[name]
-        if name not in ("prompt", "tools"):
+        if name not in ("prompt", "shown", "tools"):
             yield _payload(name, value)
             continue
         new = [n for n, reference in enumerate(references) if reference not in shown]
@@ -88,7 +88,7 @@ def _payloads(view: View, record: ev.Record, shown: set[str]) -> Iterator[Payloa
             continue
         if repeated := len(references) - len(new):
             yield Payload(name, remark=f"{repeated} of its {len(references)} parts are above")
-        yield from (_payload(f"prompt, part {n + 1}", value[n]) for n in new)
+        yield from (_payload(f"{name}, part {n + 1}", value[n]) for n in new)
 
 
 def _payload(name: str, value: Any) -> Payload:

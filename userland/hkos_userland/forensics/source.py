@@ -63,9 +63,9 @@ class Source(ABC):
         return max((seq for seq, _ in self.records(signed)), default=signed.first or 0)
 
     def payloads(self, record: Record) -> dict[str, Any]:
-        """The record's payloads, opened. Only a prompt has several parts."""
+        """The record's payloads, opened. Only a prompt, as sent or as shown, has several parts."""
         opened = {name: list(map(self.payload, parts)) for name, parts in record.sealed.items()}
-        return {name: parts if name == "prompt" else parts[0] for name, parts in opened.items()}
+        return {name: p if name in ("prompt", "shown") else p[0] for name, p in opened.items()}
 
     def payload(self, reference: str) -> Any:
         try:
