@@ -77,6 +77,8 @@ class Outcome(Struct, frozen=True):
     """The backend's reply as one JSON body of its API, with any refused call still in it."""
     sent: bytes
     """The same, as the caller got it."""
+    round: bytes | None = None
+    """Under paging, those two span the rounds so far, and this is the backend's latest reply."""
 
 
 class Writer(Protocol):

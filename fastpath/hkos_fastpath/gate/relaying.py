@@ -3,6 +3,8 @@
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec import DecodeError, Struct, json
 
@@ -19,6 +21,9 @@ from hkos_fastpath.gate.judging import Judging
 from hkos_fastpath.gate.metering import Flight, Metering, budgeted
 from hkos_fastpath.gate.table import Table
 from hkos_fastpath.inference.backend import estimate_tokens
+
+if TYPE_CHECKING:
+    from hkos_fastpath.gate.paging.relayed import Relayed
 
 PRESUMED_TOKENS_PER_S = 100
 MAX_REFUSAL_BYTES = 64 << 10
@@ -70,11 +75,25 @@ class Relaying:
         entered.begun = hosted = bool(request.provider_tools)
         await self._judging.see_prompt(entered, request.history, request.system, hosted=hosted)
         judge = self._judging.judge(entered, (passage.api, payloads))
+        relay = passage.relay = APIS[passage.api].relay(request, judge)
+        go = self._paging.relay if entered.task.context_tokens else self._exchange
+        return await go(entered, passage, relay, payloads)
+
+    @cached_property
+    def _paging(self) -> "Relayed":
+        from hkos_fastpath.gate.paging.relayed import Relayed
+
+        return Relayed(self._exchange)
+
+    async def _exchange(
+        self, entered: Entered, passage: Passage, relay: Relay, payloads: Payloads
+    ) -> Answer:
+        request = passage.request
         with self._table.while_alive(entered.task):
             flight = await self._metering.reserve(
                 entered, request.prompt_tokens, request.max_tokens, request.choices
             )
-            relay = passage.relay = APIS[passage.api].relay(request, judge)
+            passage.relay = relay
             self._streams[entered.id], answer = passage, None
             try:
                 answer = await self._call(self._pass(flight, passage))
@@ -95,6 +114,8 @@ class Relaying:
                 del self._streams[entered.id]
                 came = relay.outcome()
                 payloads["reply"] = [came.said]
+                if came.round is not None:
+                    payloads["said"] = [came.round]
                 self._judging.see_reply(entered, came.said)
                 self._metering.settle(flight, _work(flight, passage, came), payloads)
 
