@@ -1,6 +1,8 @@
 """A model call in the internal form: the SDK's, and any that an HTTP door had to translate."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from msgspec import json
 from msgspec.structs import replace
@@ -19,6 +21,9 @@ from hkos_fastpath.gate.judging import Judging
 from hkos_fastpath.gate.metering import Flight, Metering
 from hkos_fastpath.gate.table import Table
 from hkos_fastpath.inference.backend import estimate_tokens
+
+if TYPE_CHECKING:
+    from hkos_fastpath.gate.paging.translated import Translated
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 TEMPLATE_TOKENS = 2048
@@ -41,10 +46,29 @@ class Inferring:
         return await self._call(Count(entered.task.domain, entered.resource, prompt))
 
     async def _generate(self, entered: Entered, call: LlmInfer) -> Reply:
-        task, model, prompt = entered.task, entered.resource, call.prompt
-        payloads, served = payloads_of(prompt), self._metering.models[model]
-        name = (served.model or call.model) if served.url else ""
+        payloads = payloads_of(call.prompt)
         await self._judging.see_prompt(entered, payloads["prompt"])
+        if entered.task.context_tokens:
+            return await self._paging.infer(entered, call, payloads)
+        return await self.round(entered, call, payloads)
+
+    @cached_property
+    def _paging(self) -> "Translated":
+        from hkos_fastpath.gate.paging.translated import Translated
+
+        return Translated(self.round, self.count)
+
+    async def round(
+        self,
+        entered: Entered,
+        call: LlmInfer,
+        payloads: Payloads,
+        told: Callable[[Reply], Reply] | None = None,
+    ) -> Reply:
+        """Send one prompt, metered and recorded. Provenance must have seen what it holds."""
+        task, model, prompt = entered.task, entered.resource, call.prompt
+        served = self._metering.models[model]
+        name = (served.model or call.model) if served.url else ""
         flight = await self._reserve(entered, prompt, payloads)
         prompt = replace(prompt, max_tokens=prompt.max_tokens or flight.max_tokens)
         reply: Reply | None = None
@@ -80,6 +104,9 @@ class Inferring:
                 used.estimated,
             )
             payloads["reply"] = [json.encode((reply or so_far).message)]
+            if told:  # The agent gets one reply for all the rounds.
+                payloads["said"] = payloads["reply"]
+                payloads["reply"] = [json.encode(told(reply or so_far).message)]
             self._judging.see_reply(entered, payloads["reply"][0])
             self._metering.settle(flight, work if reply or flight.dispatched else None, payloads)
 
