@@ -87,16 +87,16 @@ def measure(calls: Collection[str] | None, rounds: int) -> dict[str, float]:
         crowd = stack.enter_context(_kernel(Path(name, "crowd"), "hybrid", MANY))
         reads = {f"{mode}_mem_read": each.pop("mem_read") for mode, each in modes.items()}
         reads |= {"crowd_mem_read": crowd["mem_read"], "echo": floors["echo"]}
-        turns = _interleave(reads, rounds, REST_S)
+        turns = interleave(reads, rounds, REST_S)
         others = {"sync": floors["sync"]} | {
             f"{mode}_{call}": modes[mode][call]
             for call in calls or modes["hybrid"]
             for mode in MODES
         }
-        turns |= _interleave(others, fewer := max(3, rounds // 3), REST_S / 5)
-        with _on_one_core():
+        turns |= interleave(others, fewer := max(3, rounds // 3), REST_S / 5)
+        with on_one_core():
             pair = {f"one_core_{name}": reads[name] for name in ("hybrid_mem_read", "echo")}
-            return figures(turns | _interleave(pair, fewer, REST_S))
+            return figures(turns | interleave(pair, fewer, REST_S))
 
 
 def figures(turns: dict[str, list[list[float]]]) -> dict[str, float]:
@@ -125,7 +125,7 @@ def rotated(items: Iterable[T], steps: int) -> list[T]:
     return every[(steps := steps % len(every)) :] + every[:steps]
 
 
-def _interleave(calls: dict[str, Call], rounds: int, rest_s: float) -> dict[str, list[list[float]]]:
+def interleave(calls: dict[str, Call], rounds: int, rest_s: float) -> dict[str, list[list[float]]]:
     turns = defaultdict[str, list[list[float]]](list)
     for number in range(rounds):
         for name in rotated(calls, number):
@@ -140,7 +140,7 @@ def _interleave(calls: dict[str, Call], rounds: int, rest_s: float) -> dict[str,
 
 
 @contextmanager
-def _on_one_core() -> Iterator[None]:
+def on_one_core() -> Iterator[None]:
     """Waking another core can cost more than a call, and Linux may place the two pairs unalike."""
     cores, own = os.sched_getaffinity(0), psutil.Process()
     for process in (own, *own.children(recursive=True)):

@@ -77,6 +77,10 @@ class Player:
             await asyncio.sleep(_patience_s(step))  # The caller is likely to leave again.
             raise Unavailable("the log has no end of this call", recorded=True)
 
+    def coming(self, task: str, call: Call) -> Step | None:
+        """The step that `play` would take."""
+        return self._match(task, self.tape.made_by(task, call), self._unclaimed)
+
     def turned_away(self, call: Call) -> None:
         """For a connection, which is refused whether or not the task had made it."""
         if not self._aside(call):

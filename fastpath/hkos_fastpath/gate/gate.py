@@ -19,12 +19,14 @@ from hkos.abi import syscalls
 from hkos.abi.errors import Denied, KernelError, Unavailable
 from hkos.abi.policy import Policy
 from hkos.abi.records import Refused
+from hkos.abi.syscalls.coherence import MemLease
 from hkos.abi.tasks import Task, gone
 from hkos.router import Router
 from hkos_fastpath.background import Background
 from hkos_fastpath.gate import namespaces
 from hkos_fastpath.gate.attachment import Attachment
 from hkos_fastpath.gate.calling import Calling
+from hkos_fastpath.gate.coherence.caching import Caching, hits
 from hkos_fastpath.gate.entered import Emit, Entered, ignore
 from hkos_fastpath.gate.holding import Holding
 from hkos_fastpath.gate.inferring import Inferring
@@ -74,7 +76,7 @@ class Gate:
         self.recalling = Recalling(router, table, notes, self.tracing, self.remembering)
         self.calling = Calling(*shared, judging, policy, self.recalling)
         parts = [self.lifecycle, self.inferring, self.tooling, self.calling, self.remembering]
-        parts += [self.recalling]
+        parts += [Caching(self.recalling), self.recalling]
         # Each syscall is served by the method of its name.
         self._work: dict[str, Work[Any]] = {
             name: getattr(part, name)
@@ -127,6 +129,8 @@ class Gate:
                 parts = {"reason": [json.encode(str(error))]}
                 if isinstance(call, syscalls.ToolInvoke) and author:
                     parts["args"] = [call.args]
+                elif isinstance(call, MemLease):
+                    parts |= hits(call)
                 resource = entered.resource if entered else resource
                 refused = Refused(right or name, resource, type(error).__name__)
                 self.notes.add(refused, id, entered.author if entered else author, **parts)

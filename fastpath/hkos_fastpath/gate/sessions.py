@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from hkos.abi import core
 from hkos.router import Router
 from hkos_fastpath.background import Background
+from hkos_fastpath.gate.coherence.holder import Holder
 from hkos_fastpath.gate.table import Table
 
 ORPHAN_S = 60
@@ -22,6 +23,8 @@ class Session:
     closed: bool = False
     run: str | None = None
     """It came by a door of this run, so it may use that task, which the run's launcher holds."""
+    holder: Holder | None = None
+    """How to recall what it caches, if its door can."""
 
 
 class Sessions:

@@ -15,8 +15,10 @@ from hkos import wire
 from hkos.abi import syscalls
 from hkos.abi.envelope import Envelope, wrap
 from hkos.abi.errors import InDoubt, Invalid, KernelError, Unavailable
+from hkos.abi.syscalls.coherence import CONFIRM
 from hkos.link import respond
 from hkos_fastpath import eager
+from hkos_fastpath.gate.coherence.holder import Holder
 from hkos_fastpath.gate.gate import Gate
 from hkos_fastpath.gate.sessions import Session
 
@@ -67,6 +69,8 @@ class Client(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(1 << 20)
         self._writable.set()
+        unix = transport.get_extra_info("socket").family == socket.AF_UNIX
+        self._holder = self._session.holder = Holder(self._send, self._is_flushed, polls=unix)
         self._door.clients.add(self)
         if len(self._door.clients) > MAX_CONNECTIONS:
             self._hang_up(Unavailable(f"the kernel has {MAX_CONNECTIONS} connections; retry"))
@@ -85,6 +89,8 @@ class Client(asyncio.Protocol):
     def connection_lost(self, _: Exception | None) -> None:
         self._login_due.cancel()
         self._door.clients.remove(self)
+        self._door.gate.remembering.leasing.lost(self._holder)
+        self._session.holder = None
         self._writable.set()
         for id in list(self.calls):
             self.cancel(id)
@@ -101,6 +107,9 @@ class Client(asyncio.Protocol):
     def _begin(self, request: Envelope) -> None:
         if request.kind == "cancel":
             return self.cancel(request.id)
+        if request.kind == CONFIRM:
+            recall = msgpack.decode(request.body, type=int)
+            return self._door.gate.remembering.leasing.confirmed(self._holder, recall)
         if request.id in self.calls:
             raise Invalid(f"call {request.id} is still in flight; give each call its own id")
         if self._door.closing:
@@ -109,7 +118,7 @@ class Client(asyncio.Protocol):
             return self._refuse(request.id, Unavailable("too much is in flight here; await some"))
         self._bytes_in_flight += len(request.body)
         # Only with nothing in flight, or it would pass a call that came before it.
-        if request.kind != "mem_read" or self.calls:
+        if request.kind not in ("mem_read", "mem_lease") or self.calls:
             self.calls[request.id] = self._loop.create_task(self._serve(request)), request
         elif waiting := eager.start(self._serve(request)):
             self.calls[request.id] = waiting, request
@@ -148,6 +157,9 @@ class Client(asyncio.Protocol):
     def _end(self, request: Envelope) -> None:
         self.calls.pop(request.id, None)
         self._bytes_in_flight -= len(request.body)
+
+    def _is_flushed(self) -> bool:
+        return not (self._transport.is_closing() or self._transport.get_write_buffer_size())
 
     def _refuse(self, id: int, error: KernelError) -> None:
         self._send(wrap(id, "error", error.refusal()))

@@ -1,6 +1,7 @@
 """The asyncio SDK. Cancelling a call stops its work in the kernel, unless it is an effect."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextlib import suppress
 from typing import Any, Self, TypeVar, Unpack, cast
@@ -10,7 +11,9 @@ from hkos.abi import syscalls
 from hkos.abi.chat import Reply
 from hkos.abi.envelope import Envelope
 from hkos.abi.errors import Denied, KernelError
+from hkos.abi.pages import Page
 from hkos_userland.sdk import operations, protocol
+from hkos_userland.sdk.cache import Cache
 from hkos_userland.sdk.context import AsyncContext
 from hkos_userland.sdk.memory import AsyncMemory
 from hkos_userland.sdk.methods import AsyncCalls, awaitable
@@ -20,11 +23,14 @@ R = TypeVar("R")
 
 Deliver = Callable[[Envelope | None], None]
 
+TURN_S = 0.001
+"""How long cached reads may keep the event loop from its other work."""
+
 
 class _Stream(asyncio.Protocol):
-    def __init__(self) -> None:
+    def __init__(self, cache: Cache) -> None:
         self.waiting: dict[int, Deliver] = {}
-        self._frames = wire.Frames()
+        self._frames, self._cache = wire.Frames(), cache
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -34,8 +40,11 @@ class _Stream(asyncio.Protocol):
             take = self.waiting.get if envelope.kind == "part" else self.waiting.pop
             if envelope.id in self.waiting and (deliver := take(envelope.id)):
                 deliver(envelope)
+            elif (reply := self._cache.hear(envelope)) and not self.transport.is_closing():
+                self.transport.write(reply)
 
     def connection_lost(self, _: Exception | None) -> None:
+        self._cache.detach()
         while self.waiting:
             self.waiting.popitem()[1](None)
 
@@ -49,7 +58,14 @@ class _Connection:
     def __init__(self, route: protocol.Route) -> None:
         self.route, self._opening = route, asyncio.Lock()
         self._stream: _Stream | None = None
-        self._closed = False
+        self._closed, self._cache, self._turn_ends = False, Cache(), 0.0
+
+    async def get(self, key: str, domain: str | None, task: str) -> Page | None:
+        if time.monotonic() > self._turn_ends:
+            await asyncio.sleep(0)  # The caller may be waiting, in a loop, for a write of its own.
+            self._turn_ends = time.monotonic() + TURN_S
+        copy = self._cache.find(name := (task, key, domain))
+        return copy() if copy else await self.call(self._cache.ask(name), task)
 
     async def call(self, operation: Operation[R], task: str = "") -> R:
         answer: asyncio.Future[Envelope | None] = asyncio.get_running_loop().create_future()
@@ -79,6 +95,7 @@ class _Connection:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            self._cache.detach()
             if self._stream:
                 self._stream.transport.close()
 
@@ -87,7 +104,11 @@ class _Connection:
             if self._stream is None or self._stream.transport.is_closing():
                 stream = await asyncio.to_thread(self.route.open)
                 loop = asyncio.get_running_loop()
-                _, self._stream = await loop.create_connection(_Stream, sock=stream)
+                transport, self._stream = await loop.create_connection(
+                    lambda: _Stream(self._cache), sock=stream
+                )
+                if not transport.is_closing():
+                    self._cache.attach(transport.get_extra_info("socket").fileno())
 
 
 class AsyncTextStream:

@@ -4,7 +4,7 @@ import select
 import socket
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from typing import Self, TypeVar, Unpack
 
@@ -13,7 +13,9 @@ from hkos.abi import syscalls
 from hkos.abi.chat import Reply
 from hkos.abi.envelope import Envelope
 from hkos.abi.errors import Denied, KernelError
+from hkos.abi.pages import Page
 from hkos_userland.sdk import operations, protocol
+from hkos_userland.sdk.cache import Cache
 from hkos_userland.sdk.context import Context
 from hkos_userland.sdk.memory import Memory
 from hkos_userland.sdk.methods import Calls, blocking
@@ -25,8 +27,13 @@ R = TypeVar("R")
 class _Stream:
     """One socket. Whichever thread is waiting reads for all, so there is no thread of its own."""
 
-    def __init__(self, stream: socket.socket) -> None:
+    def __init__(
+        self, stream: socket.socket, cache: Cache, reply: Callable[["_Stream", bytes], None]
+    ) -> None:
         stream.setblocking(True)
+        cache.attach(stream.fileno())
+        self._cache, self._reply, self._arrival = cache, reply, select.poll()
+        self._arrival.register(stream, select.POLLIN)
         self.socket, self.lost = stream, False
         self.inboxes: dict[int, deque[Envelope]] = {}
         self._frames, self._lock, self._reading = wire.Frames(), threading.RLock(), False
@@ -57,7 +64,24 @@ class _Stream:
             if inbox:
                 return inbox.popleft()
 
+    def close(self) -> None:
+        self._cache.detach()
+        self.socket.close()
+
     def _read(self) -> None:
+        # Other threads may use the cache for as long as this waits, and one may close the socket.
+        while self._cache.leases and self.socket.fileno() >= 0 and not self._arrival.poll(1000):
+            pass
+        try:
+            self._cache.receiving.add(self)
+            self._take()
+        except BaseException:
+            self._cache.drop()  # As from Ctrl-C, which may have cost it a recall.
+            raise
+        finally:
+            self._cache.receiving.discard(self)
+
+    def _take(self) -> None:
         try:
             data = self.socket.recv(1 << 16)
         except OSError:
@@ -66,13 +90,19 @@ class _Stream:
         for envelope in map(protocol.decode, self._frames.feed(data)):
             if (inbox := self.inboxes.get(envelope.id)) is not None:
                 inbox.append(envelope)
+            elif reply := self._cache.hear(envelope):
+                self._reply(self, reply)
 
 
 class _Connection:
     def __init__(self, route: protocol.Route) -> None:
         self.route, self._sending = route, threading.RLock()
         self._stream: _Stream | None = None
-        self._closed = False
+        self._closed, self._cache = False, Cache()
+
+    def get(self, key: str, domain: str | None, task: str) -> Page | None:
+        copy = self._cache.find(name := (task, key, domain))
+        return copy() if copy else self.call(self._cache.ask(name), task)
 
     def exchange(self, operation: Operation[R], task: str) -> Generator[str, None, R]:
         """Yields the parts of the answer, and returns the whole."""
@@ -100,12 +130,23 @@ class _Connection:
             with self._sending, suppress(OSError):
                 stream.socket.sendall(protocol.cancellation(id), socket.MSG_NOSIGNAL)
 
+    def _reply(self, stream: _Stream, message: bytes) -> None:
+        # A sender may be waiting for this thread to read. The lease is brief, and can run out.
+        if self._sending.acquire(blocking=False):
+            try:
+                with suppress(OSError):
+                    sent = stream.socket.send(message, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+                    if rest := message[sent:]:
+                        stream.socket.sendall(rest, socket.MSG_NOSIGNAL)
+            finally:
+                self._sending.release()
+
     def close(self) -> None:
         with self._sending:
             if not self._closed:
                 self._closed = True
                 if self._stream:
-                    self._stream.socket.close()
+                    self._stream.close()
 
     def _send(self, id: int, request: bytes) -> _Stream:
         with self._sending:
@@ -118,9 +159,9 @@ class _Connection:
                 except ConnectionError:
                     pass  # The gate cannot have seen the whole call, so the next one may have it.
             if self._stream:
-                self._stream.socket.close()
+                self._stream.close()
                 self._stream = None
-            self._stream = _Stream(self.route.open())
+            self._stream = _Stream(self.route.open(), self._cache, self._reply)
             with suppress(ConnectionError):
                 self._send_on(self._stream, id, request)
             return self._stream

@@ -1,6 +1,5 @@
 """`task.memory`. docs/memory.md says what each call promises."""
 
-from collections.abc import Callable
 from typing import Any, TypedDict, Unpack
 
 from msgspec import json
@@ -11,7 +10,6 @@ from hkos_userland.sdk.methods import AsyncCalls, Calls, awaitable, blocking
 from hkos_userland.sdk.operations import Operation, _json
 
 _page = json.Decoder(Page).decode
-_page_or_none: Callable[[bytes], Page | None] = json.Decoder(Page | None).decode
 _results = json.Decoder(memory.Results).decode
 
 
@@ -58,11 +56,6 @@ def append(value: Any, *, prefix: str = "episodes/", **details: Unpack[Details])
     return Operation(memory.MemAppend(value=_json(value), prefix=prefix, **details), _page)
 
 
-def get(key: str, *, domain: str | None = None) -> Operation[Page | None]:
-    """The page under `key`, or None. `domain` names another domain that shares it."""
-    return Operation(memory.MemGet(key, domain), _page_or_none)
-
-
 def delete(key: str, *, if_version: int | None = None) -> Operation[Page]:
     """Empty a key. Its history stays, and ends with the page that this returns."""
     return Operation(memory.MemDelete(key, if_version), _page)
@@ -96,18 +89,24 @@ def _pages(answer: bytes) -> list[Page]:
 class Memory(Calls):
     put = blocking(put)
     append = blocking(append)
-    get = blocking(get)
     delete = blocking(delete)
     history = blocking(history)
     list = blocking(listing)
     search = blocking(search)
 
+    def get(self, key: str, *, domain: str | None = None) -> Page | None:
+        """The page under `key`, or None. `domain` names another domain that shares it."""
+        return self._line.get(key, domain, self._task)
+
 
 class AsyncMemory(AsyncCalls):
     put = awaitable(put)
     append = awaitable(append)
-    get = awaitable(get)
     delete = awaitable(delete)
     history = awaitable(history)
     list = awaitable(listing)
     search = awaitable(search)
+
+    async def get(self, key: str, *, domain: str | None = None) -> Page | None:
+        """The page under `key`, or None. `domain` names another domain that shares it."""
+        return await self._line.get(key, domain, self._task)

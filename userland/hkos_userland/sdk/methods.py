@@ -3,6 +3,7 @@
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
+from hkos.abi.pages import Page
 from hkos_userland.sdk.operations import Operation
 
 P = ParamSpec("P")
@@ -13,9 +14,13 @@ F = TypeVar("F", bound=Callable[..., object])
 class Connection(Protocol):
     def call(self, operation: Operation[R], task: str) -> R: ...
 
+    def get(self, key: str, domain: str | None, task: str) -> Page | None: ...
+
 
 class AsyncConnection(Protocol):
     async def call(self, operation: Operation[R], task: str) -> R: ...
+
+    async def get(self, key: str, domain: str | None, task: str) -> Page | None: ...
 
 
 class Calls:

@@ -1,0 +1,1 @@
+"""Keeps agents' caches of memory right."""
