@@ -30,6 +30,8 @@ class Result(Struct, frozen=True):
     failed: bool = False
     paged_in: bool = False
     """Whether it is the kernel's answer to a page-in."""
+    is_fold: bool = False
+    """Whether it is the text of earlier steps, whose calls have gone too. Those are `s1`, `s2`…"""
 
     @property
     def media_tokens(self) -> int:
@@ -52,6 +54,8 @@ class Conversation(Struct, frozen=True):
     """All of the prompt that is not a result's content: tools, messages, calls and framing."""
     tool: str
     """The name under which the model is offered page-ins."""
+    folded: list[Result] = []
+    """The results of steps that were folded. They can be paged in, but are not in the prompt."""
 
     @property
     def results(self) -> list[Result]:

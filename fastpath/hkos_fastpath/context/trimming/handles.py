@@ -50,10 +50,11 @@ class Writer:
     def _title(self, result: Result) -> str:
         arguments = head(result.call.arguments, CALL_TOKENS)
         call = f"{result.call.tool} {arguments}{'…' * (arguments != result.call.arguments)}"
+        what = f"the {'error' if result.failed else 'result'} of {call}"
         lines = result.text.count("\n") + 1
         media = f", {result.media} images or files" * bool(result.media)
         return (
-            f"[Paged out: the {'error' if result.failed else 'result'} of {call}"
+            f"[Paged out: {'your earlier steps, with their results' if result.is_fold else what}"
             f" ({len(result.text)} characters, {lines} lines{media})."
             f' To read or search it, call {self._tool} with handle "{result.handle}".]'
         )

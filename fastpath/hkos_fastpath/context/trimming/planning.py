@@ -52,7 +52,8 @@ def plan(
     sizes, most = dict(were), max(budget * OVERSIZED, 2 * preview)
     for result in results:
         # Images do not count here, since a preview shows nothing of them.
-        is_oversized = were[result.handle] - result.media_tokens > most
+        text_tokens = were[result.handle] - result.media_tokens
+        is_oversized = text_tokens > (preview if result.is_fold else most)
         if is_oversized and result.handle not in kept and not result.paged_in:
             sizes[result.handle] = preview
     if conversation.fixed_tokens + sum(sizes.values()) > budget:

@@ -61,7 +61,8 @@ def page_in(
     except (DecodeError, RecursionError, UnicodeError) as fault:
         return _failed(f"{str(fault)[:100]}. Give handle, and any of search, start and end")
     results = conversation.results
-    if not (result := next((r for r in results if r.handle == ask.handle.strip()), None)):
+    known = {result.handle: result for result in (*conversation.folded, *results)}
+    if not (result := known.get(ask.handle.strip())):
         latest = ", ".join([r.handle for r in results if r.handle in stand_ins][-10:]) or "none"
         return _failed(f'No result has the handle "{ask.handle[:40]}". Last paged out: {latest}')
     start, end = ask.start or 0, min(ask.end or len(result.text), len(result.text))

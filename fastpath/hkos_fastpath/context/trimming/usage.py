@@ -43,6 +43,10 @@ class Usage:
                     self._use(Slot(handle, 0, resident=True, loaded=tick, queued=tick), tick)
                     for name in names_in(shown[handle]):
                         holders[name].append(handle)
+        # The latest fold is all that the model has of how it got here.
+        for fold in [e.handle for e in entries if isinstance(e, Result) and e.is_fold][-1:]:
+            if fold in self._slots:
+                self._use(replace(self._slots[fold], importance=1), len(entries))
 
     def idle(self, handle: str) -> int:
         """The steps since it came or was last used."""
