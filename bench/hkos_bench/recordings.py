@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -17,11 +17,13 @@ from msgspec.structs import replace
 
 from hkos import operator
 from hkos.abi import core
-from hkos.abi.errors import Invalid, Unavailable
+from hkos.abi.errors import Invalid, OverBudget, Unavailable
 from hkos.home import Home
 from hkos.supervisor import scratch
 
 Json = dict[str, Any]
+Line = Json | Callable[[Json], Json]
+"""A model's message, or what gives one for a request."""
 T = TypeVar("T")
 
 
@@ -70,8 +72,9 @@ class _Model(BaseHTTPRequestHandler):
         """The kernel asks what kind of server this is, and needs no answer."""
 
     def do_POST(self) -> None:
-        self.rfile.read(int(self.headers["content-length"]))
-        line = self.server.line
+        request, line = self.rfile.read(int(self.headers["content-length"])), self.server.line
+        if callable(line):
+            line = line(json.decode(request))
         stop = "tool_calls" if line.get("tool_calls") else "stop"
         choice = {"index": 0, "message": line, "finish_reason": stop}
         body = json.encode({"id": "replayed", "object": "chat.completion", "choices": [choice]})
@@ -80,7 +83,7 @@ class _Model(BaseHTTPRequestHandler):
 
 
 class _Server(ThreadingHTTPServer):
-    line: Json
+    line: Line
     """What the model says next."""
 
 
@@ -93,7 +96,7 @@ class Stage:
         self.sent_bytes = 0
         """Of all request bodies so far."""
 
-    def play(self, agent: str, history: list[Json], line: Json, tools: list[Json]) -> Json:
+    def play(self, agent: str, history: list[Json], line: Line, tools: list[Json]) -> Json:
         """`line`, as the agent gets it after `history`."""
         if agent not in self._keys:
             self._keys[agent] = operator.ask(self._home, core.CreateKey(agent))
@@ -108,7 +111,8 @@ class Stage:
         response = self._door.getresponse()
         answer = json.decode(response.read())
         if response.status != 200:
-            raise Unavailable(f"the gateway answered {response.status}: {answer}")
+            error = OverBudget if response.status == 402 else Unavailable
+            raise error(f"the gateway answered {response.status}: {answer}")
         message: Json = answer["choices"][0]["message"]
         return message
 
