@@ -11,6 +11,10 @@ CONFIG = f"""
 [agents.paged]
 context_budget = {BUDGET}
 tools = ["read", "page_in", "pay"]
+[agents.newest_first]
+context_budget = {BUDGET}
+eviction = "policy.py:score"
+tools = ["read"]
 [agents.whole]
 tools = ["read", "pay"]
 [agents.tight]
@@ -43,7 +47,9 @@ def model(server):
 def kernel(server, tmp_path_factory):
     models = [f'[models.{a}]\nurl = "{server.url}"\napi = "{a}"\nmodel = "{a}"\n' for a in APIS]
     rights = CONFIG.replace("tools = ", f"models = {json.dumps(APIS)}\ntools = ")
-    with Kernel(tmp_path_factory.mktemp("kernel"), rights + "".join(models)) as kernel:
+    folder = tmp_path_factory.mktemp("kernel")
+    (folder / "policy.py").write_text("def score(page, now):\n    return -page.loaded\n")
+    with Kernel(folder, rights + "".join(models)) as kernel:
         yield kernel
 
 

@@ -180,6 +180,14 @@ def test_the_agent_may_have_a_tool_of_the_same_name(paged, model, door, backend,
     assert has(model.seen[-1], 1)
 
 
+@on(ROADS[2:4])
+def test_the_operators_policy_chooses_what_goes(kernel, model, door, backend):
+    agent = long(door, doors(kernel, "newest_first"), backend, model)
+    model.play()
+    agent.ask()
+    assert [has(model.seen[0], n) for n in (1, 7, 8)] == [True, False, True]
+
+
 def test_cache_marks_stay_where_they_were(paged, model):
     agent = long("messages", paged, "messages", model)
     mark = {"cache_control": {"type": "ephemeral"}}

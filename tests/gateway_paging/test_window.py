@@ -7,6 +7,7 @@ from hkos.abi.chat import Reply, ToolCall, Usage
 from hkos_fastpath.apis.paging.chat import Chat
 from hkos_fastpath.gate.paging import memos
 from hkos_fastpath.gate.paging.window import Window
+from hkos_policies.schema import Config
 
 BUDGET = 4000
 
@@ -24,7 +25,9 @@ HISTORY = [
 
 def window(history, kept, key="one"):
     task = SimpleNamespace(agent="paged", key=key, context_tokens=BUDGET)
-    return Window(SimpleNamespace(task=task, resource="m"), Chat(), history, "page_in", kept)
+    return Window(
+        SimpleNamespace(task=task, resource="m"), Chat(), history, "page_in", kept, Config()
+    )
 
 
 def estimate(items):

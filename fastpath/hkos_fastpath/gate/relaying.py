@@ -83,7 +83,7 @@ class Relaying:
     def _paging(self) -> "Relayed":
         from hkos_fastpath.gate.paging.relayed import Relayed
 
-        return Relayed(self._exchange)
+        return Relayed(self._exchange, self._judging.config)
 
     async def _exchange(
         self, entered: Entered, passage: Passage, relay: Relay, payloads: Payloads

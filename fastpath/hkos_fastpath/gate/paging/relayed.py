@@ -24,6 +24,7 @@ from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.paging.memos import Memos
 from hkos_fastpath.gate.paging.window import Window, free_name, note
 from hkos_fastpath.gate.relaying import Passage
+from hkos_policies.schema import Config
 
 SPLICES: dict[str, type[Splice]] = {
     "chat": ChatSplice,
@@ -37,6 +38,7 @@ _LATE_TOOLS = re.compile(rb'"(defer_loading|additional_tools|tool_changes|tool_a
 class Relayed:
     exchange: Callable[[Entered, Passage, Relay, Payloads], Awaitable[Answer]]
     """Sends one request, and meters and records it."""
+    config: Config
     memos: Memos = field(default_factory=Memos)
 
     async def relay(
@@ -48,7 +50,7 @@ class Relayed:
             return await self.exchange(entered, passage, relay, payloads)
         tools = deep(asked.tools or b"[]", "tools")
         tool = free_name([json.encode(tools), *asked.history])
-        window = Window(entered, splice_for.dialect, history, tool, self.memos)
+        window = Window(entered, splice_for.dialect, history, tool, self.memos, self.config)
         form = _Form(asked, history, tools, splice_for.dialect, window)
         splice = splice_for(APIS[passage.api], asked, relay, tool, window.keep)
         while True:

@@ -20,6 +20,7 @@ from hkos_fastpath.gate.entered import Emit, Entered, ignore
 from hkos_fastpath.gate.paging.memos import Memos
 from hkos_fastpath.gate.paging.window import Window, free_name, note
 from hkos_fastpath.inference.backend import estimate_prompt
+from hkos_policies.schema import Config
 
 
 class Round(Protocol):
@@ -39,6 +40,7 @@ class Round(Protocol):
 class Translated:
     round: Round
     count: Callable[[Entered, Prompt], Awaitable[int]]
+    config: Config = field(default_factory=Config)
     memos: Memos = field(default_factory=Memos)
 
     async def infer(self, entered: Entered, call: LlmInfer, payloads: Payloads) -> Reply:
@@ -51,7 +53,7 @@ class Translated:
         if not asked.tools and (not has_results or await fits()):
             return await self.round(entered, call, payloads)
         tool = free_name([*payloads.get("tools", ()), *payloads["prompt"]])
-        window = Window(entered, Chat(), asked.messages, tool, self.memos)
+        window = Window(entered, Chat(), asked.messages, tool, self.memos, self.config)
         whole = _Whole(tool, emit)
         while True:
             try:

@@ -15,6 +15,7 @@ from hkos_fastpath.context import trimming
 from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.paging.memos import Aside, Memo, Memos
 from hkos_fastpath.gate.paging.weaving import Transcript, Weaver
+from hkos_policies.schema import Agent, Config
 
 MAX_PAGE_IN_ROUNDS = 8
 MAX_PLANS = 4
@@ -29,11 +30,18 @@ Count = Callable[[list[Json]], Awaitable[int]]
 
 class Window:
     def __init__(
-        self, entered: Entered, dialect: Dialect, history: list[Json], tool: str, memos: Memos
+        self,
+        entered: Entered,
+        dialect: Dialect,
+        history: list[Json],
+        tool: str,
+        memos: Memos,
+        config: Config,
     ) -> None:
         task = entered.task
         self.tool, self._dialect, self._memos = tool, dialect, memos
         self._agent, self._budget, self._at = task.agent, task.context_tokens or 0, len(history)
+        self._eviction = config.agents.get(task.agent, Agent()).eviction
         agents = Transcript(dialect, history, tool)
         self._weaver = Weaver(dialect, agents, tool)
         # Signed reasoning is for one model alone.
@@ -124,7 +132,7 @@ class Window:
         woven, view = self._view(estimate)
         before = {h: text for h, text in self._memo.stand_ins.items() if h in woven.outputs}
         for _ in range(MAX_PLANS):
-            self._memo = replace(self._memo, stand_ins=trimming.plan(view, before))
+            self._memo = replace(self._memo, stand_ins=trimming.plan(view, before, self._eviction))
             size = await count(items := woven.with_stand_ins(self._memo.stand_ins))
             if size <= self._budget:
                 break
