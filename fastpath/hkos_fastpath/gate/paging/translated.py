@@ -40,7 +40,7 @@ class Round(Protocol):
 class Translated:
     round: Round
     count: Callable[[Entered, Prompt], Awaitable[int]]
-    config: Config = field(default_factory=Config)
+    config: Config
     memos: Memos = field(default_factory=Memos)
 
     async def infer(self, entered: Entered, call: LlmInfer, payloads: Payloads) -> Reply:
