@@ -272,7 +272,7 @@ def test_old_page_ins_give_way_when_nothing_else_can(paged, model):
     agent.ask()
     agent.say("no " * (BUDGET // 2))
     agent.ask()
-    assert ["page_in" in seen.of("call") for seen in model.seen] == [False, True, False]
+    assert ["hm " * 1000 in seen.text for seen in model.seen] == [False, True, False]
 
 
 def test_paging_changes_no_verdict(kernel, paged, model):

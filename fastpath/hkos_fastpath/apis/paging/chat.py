@@ -6,7 +6,7 @@ from typing import Any
 from hkos.abi.chat import ToolCall
 from hkos_fastpath.apis import turns
 from hkos_fastpath.apis.contract import Api, Relay, Request
-from hkos_fastpath.apis.decoding import Json
+from hkos_fastpath.apis.decoding import Json, dumps
 from hkos_fastpath.apis.paging.dialect import Content, Dialect, Output, Told, objects, said
 from hkos_fastpath.apis.paging.splice import Keep, Splice, summed
 from hkos_fastpath.context.trimming import Said
@@ -51,6 +51,14 @@ class Chat(Dialect):
                 if not (first[field] or field == "content"):
                     del first[field]
         return [first, *turn[1:]]
+
+    def calling(self, id: str, name: str, arguments: Json) -> list[Json]:
+        call = {
+            "id": id,
+            "type": "function",
+            "function": {"name": name, "arguments": dumps(arguments)},
+        }
+        return [{"role": "assistant", "content": None, "tool_calls": [call]}]
 
     def answer(self, id: str, content: Content, *, failed: bool) -> Json:
         return {"role": "tool", "tool_call_id": id, "content": content}

@@ -86,6 +86,10 @@ class Dialect(ABC):
         """The agent's copy of a turn, less what came from earlier rounds."""
 
     @abstractmethod
+    def calling(self, id: str, name: str, arguments: Json) -> list[Json]:
+        """A turn that is one call."""
+
+    @abstractmethod
     def answer(self, id: str, content: Content, *, failed: bool) -> Json: ...
 
     def with_answer(self, after: list[Json], n: int, answer: Json) -> list[Json]:

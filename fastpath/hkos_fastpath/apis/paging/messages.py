@@ -62,6 +62,10 @@ class Messages(Dialect):
                 del blocks[0]
         return [turn[0] | {"content": blocks}, *turn[1:]] if blocks else turn[1:]
 
+    def calling(self, id: str, name: str, arguments: Json) -> list[Json]:
+        call = {"type": "tool_use", "id": id, "name": name, "input": arguments}
+        return [{"role": "assistant", "content": [call]}]
+
     def answer(self, id: str, content: Content, *, failed: bool) -> Json:
         block = {"type": "tool_result", "tool_use_id": id, "content": content}
         return block | {"is_error": True} if failed else block

@@ -71,6 +71,11 @@ class Responses(Dialect):
                 turn = turn[1:]
         return turn
 
+    def calling(self, id: str, name: str, arguments: Json) -> list[Json]:
+        return [
+            {"type": "function_call", "call_id": id, "name": name, "arguments": dumps(arguments)}
+        ]
+
     def answer(self, id: str, content: Content, *, failed: bool) -> Json:
         return {"type": "function_call_output", "call_id": id, "output": content}
 

@@ -35,6 +35,8 @@ class Memo(Struct, frozen=True):
     asides: list[Aside] = []
     told: dict[int, Told] = {}
     """By `at`, what the agent's own copy of a turn repeats of the asides before it."""
+    folded: int = 0
+    """How many of the oldest steps are paged out whole."""
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """The history as the model knows it: the agent's, with the page-ins put back. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from hashlib import blake2b
 from itertools import count, groupby, takewhile
 
@@ -18,17 +18,21 @@ _UNANSWERED = PagedIn("")
 class Transcript:
     """A history, and where its results lie."""
 
-    def __init__(self, dialect: Dialect, items: list[Json], tool: str) -> None:
+    def __init__(
+        self, dialect: Dialect, items: list[Json], tool: str, handles: Iterable[str] = ()
+    ) -> None:
+        """Results take these `handles`, if any are given, and else are numbered."""
         self._dialect, self.items = dialect, items
         self.entries: list[Entry] = []
         self.outputs: dict[str, tuple[int, Output]] = {}
         """By handle, each result that text can stand in for, and the number of its item."""
-        self._read = [[*dialect.read(item)] for item in items]
+        self.read = [[*dialect.read(item)] for item in items]
+        self.handles: list[list[str]] = [[] for _ in items]
         # Models reuse ids, so a result answers the first open call with its id in the last turn.
         waiting: dict[str, list[Called]] = {}
         opened: set[str] = set()
-        numbers = {"r": count(1), "p": count(1)}
-        for n, read in enumerate(self._read):
+        numbers, given = {"r": count(1), "p": count(1)}, iter(handles)
+        for n, read in enumerate(self.read):
             for found in read:
                 if isinstance(found, Said):
                     self.entries.append(found)
@@ -42,13 +46,13 @@ class Transcript:
                     opened.clear()
                     call = (waiting.get(found.id) or [Called("a tool", "")]).pop(0)
                     kind = "p" if call.tool == tool else "r"
-                    self._add(f"{kind}{next(numbers[kind])}", call, n, found)
+                    self._add(next(given, f"{kind}{next(numbers[kind])}"), call, n, found)
         self.ids = set(waiting)
 
     def digests(self, scope: object) -> list[bytes]:
         """Of each beginning of it."""
         chain, found = blake2b(json.encode(scope), digest_size=16), []
-        for read in self._read:
+        for read in self.read:
             chain.update(json.encode([*map(_lasting, read)]))
             found.append(chain.digest())
         return found
@@ -62,9 +66,11 @@ class Transcript:
         return items
 
     def _add(self, handle: str, call: Called, n: int, output: Output) -> None:
+        self.handles[n].append(handle)
         if output.is_plain:
             text, media = text_of(output.content), len(output.media)
-            self.entries.append(Result(handle, call, text, media, output.failed, handle[0] == "p"))
+            kind = {"paged_in": handle[0] == "p", "is_fold": handle[0] == "s"}
+            self.entries.append(Result(handle, call, text, media, output.failed, **kind))
             self.outputs[handle] = n, output
 
 

@@ -13,6 +13,7 @@ from hkos_fastpath.apis.decoding import Json
 from hkos_fastpath.apis.paging.dialect import Dialect, Told
 from hkos_fastpath.context import trimming
 from hkos_fastpath.gate.entered import Entered
+from hkos_fastpath.gate.paging.folding import CROWDED, Folder
 from hkos_fastpath.gate.paging.memos import Aside, Memo, Memos
 from hkos_fastpath.gate.paging.weaving import Transcript, Weaver
 from hkos_policies.schema import Agent, Config
@@ -104,16 +105,33 @@ class Window:
         if places:
             memo = self._memo
             self._memo = Memo(
-                # Answers to page-ins are numbered by their order, which changes.
-                {handle: text for handle, text in memo.stand_ins.items() if handle[0] != "p"},
+                # Answers to page-ins are numbered by their order, which changes. So do folds.
+                {handle: text for handle, text in memo.stand_ins.items() if handle[0] == "r"},
                 [aside for aside in memo.asides if aside.at not in places],
                 {at: told for at, told in memo.told.items() if at not in places},
             )
 
     def _view(self, estimate: Estimate) -> tuple[Transcript, trimming.Conversation]:
-        woven = self._weaver.weave(self._memo)
+        woven = whole = self._weaver.weave(self._memo)
+        if self._memo.folded:
+            woven = Folder(self._dialect, whole, self.tool).fold(self._memo.folded)
         fixed = estimate(woven.with_stand_ins(dict.fromkeys(woven.outputs, "")))
-        return woven, trimming.Conversation(woven.entries, self._budget, fixed, self.tool)
+        folded = [
+            e
+            for e in whole.entries
+            if isinstance(e, trimming.Result) and e.handle not in woven.outputs
+        ]
+        return woven, trimming.Conversation(woven.entries, self._budget, fixed, self.tool, folded)
+
+    def _folds_more(self, view: trimming.Conversation) -> bool:
+        memo = self._memo
+        if view.fixed_tokens <= self._budget * CROWDED:
+            return False
+        folded = Folder(self._dialect, self._weaver.weave(memo), self.tool).due(memo.folded, view)
+        if folded > memo.folded:
+            kept = {handle: text for handle, text in memo.stand_ins.items() if handle[0] != "s"}
+            self._memo = replace(memo, stand_ins=kept, folded=folded)
+        return folded > memo.folded
 
     def _answer(self, estimate: Estimate, share: float) -> None:
         """The latest page-ins, as if the results had only this `share` of their room."""
@@ -130,6 +148,8 @@ class Window:
 
     async def _shrink(self, estimate: Estimate, count: Count) -> tuple[list[Json], int]:
         woven, view = self._view(estimate)
+        if self._folds_more(view):
+            woven, view = self._view(estimate)
         before = {h: text for h, text in self._memo.stand_ins.items() if h in woven.outputs}
         for _ in range(MAX_PLANS):
             self._memo = replace(self._memo, stand_ins=trimming.plan(view, before, self._eviction))
