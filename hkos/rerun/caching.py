@@ -38,7 +38,7 @@ class Caching:
         return Leased(line.page)
 
     def _is_spent(self, entered: Entered, line: _Line) -> bool:
-        step = self._player.coming(entered.task.id, Call("read", entered.resource))
+        step = self._player.coming(entered.task.id, Call("read", entered.resource, {"asked": []}))
         if step is None or step.record.task != entered.task.id:
             return False
         return bool(step.gone) or step.payloads.get("hits") == [json.encode(line.hits)]

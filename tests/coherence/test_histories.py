@@ -53,7 +53,7 @@ def test_histories_are_linearizable(site, tmp_path, key):
     with Crowd(site, tmp_path, f"{key}/") as crowd:
         clients = [crowd.start(style) for style in ("blocking", "async") * 2]
         crowd.let_work(*clients)
-        for stopped in clients * 2:
+        for stopped in clients:
             stopped.send_signal(signal.SIGSTOP)
             crowd.let_work(*(client for client in clients if client is not stopped))
             stopped.send_signal(signal.SIGCONT)

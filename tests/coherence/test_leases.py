@@ -81,6 +81,19 @@ def test_a_lease_labels_its_task_and_an_operators_trust_ends_it(site, reader, wr
 
 
 @once
+def test_an_erasure_reaches_a_reader(site, reader, key):
+    with site.connect("writer") as writer:
+        writer.mem_write(key, "secret")
+    with ThreadPoolExecutor() as pool:
+        erasing = pool.submit(site.cli, "memory", "erase", "--yes", f"support/{key}")
+        while not erasing.done():  # It holds a lease all the while.
+            reader.memory.get(key)
+            time.sleep(0.01)
+        erasing.result()
+    assert reader.memory.get(key) is None
+
+
+@once
 def test_the_log_has_each_lease_and_no_cached_read(site, writer, key):
     writer.mem_write(key, 1)
     with site.connect("reader") as task:
