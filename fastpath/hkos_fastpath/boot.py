@@ -39,11 +39,13 @@ async def start(boot: Boot, router: Router) -> AsyncIterator[Callable[[], Awaita
     )
     # Imported only where they run: a process starts faster, and holds less.
     if "context" in here:
+        from hkos_fastpath.context.consulting import ContextService
         from hkos_fastpath.memory.cache import Cache
         from hkos_fastpath.memory.service import SearchService
 
         cache = Cache(router)
         SearchService(router, cache, settings)
+        ContextService(router, cache)
     if "tools" in here:
         from hkos_fastpath.tools.service import Tools
 

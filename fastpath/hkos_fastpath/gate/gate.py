@@ -19,6 +19,7 @@ from hkos.abi import syscalls
 from hkos.abi.errors import Denied, KernelError, Unavailable
 from hkos.abi.policy import Policy
 from hkos.abi.records import Refused
+from hkos.abi.syscalls import context
 from hkos.abi.syscalls.coherence import MemLease
 from hkos.abi.tasks import Task, gone
 from hkos.router import Router
@@ -27,6 +28,7 @@ from hkos_fastpath.gate import namespaces
 from hkos_fastpath.gate.attachment import Attachment
 from hkos_fastpath.gate.calling import Calling
 from hkos_fastpath.gate.coherence.caching import Caching, hits
+from hkos_fastpath.gate.contexts import Contexts
 from hkos_fastpath.gate.entered import Emit, Entered, ignore
 from hkos_fastpath.gate.holding import Holding
 from hkos_fastpath.gate.inferring import Inferring
@@ -67,7 +69,7 @@ class Gate:
         )
         holding = Holding(router, config, background)
         shared = router, config, table, notes, self.lifecycle, self.tracing, holding, self._joining
-        judging = Judging(*shared)
+        judging = self.judging = Judging(*shared)
         self.metering = Metering(router, self.attachment, notes, models(config))
         self.inferring = Inferring(router, table, self.metering, judging)
         self.relaying = Relaying(router, table, self.metering, judging)
@@ -85,6 +87,8 @@ class Gate:
         }
         self.understudies = Understudies(self.metering.models, table, notes)
         self._work["llm_infer"] = partial(self.understudies.serve, self.inferring.llm_infer)
+        contexts = Contexts(self, router, config, background)
+        self._work |= dict.fromkeys(context.TABLE, contexts.serve) | {"fork": contexts.fork}
         self.new_id = map(f"c-{secrets.token_hex(5)}{{:x}}".format, itertools.count()).__next__
         asyncio.get_running_loop().call_later(SWEEP_S, self._sweep)
 
@@ -154,7 +158,7 @@ class Gate:
         if session.run is None:
             return await self.lifecycle.start(self.new_id(), session, None, call)
         # The run is the task. Asking for anything of one's own makes a child of it.
-        work = self.lifecycle.join if call == syscalls.CtxAlloc() else self.lifecycle.fork
+        work = self.lifecycle.join if call == syscalls.CtxAlloc() else self._work["fork"]
         return await self.enter(session, session.run, "fork", call, work)
 
     def _resource(self, task: Task, right: str | None, call: Any) -> str:

@@ -56,7 +56,7 @@ class Inferring:
     def _paging(self) -> "Translated":
         from hkos_fastpath.gate.paging.translated import Translated
 
-        return Translated(self.round, self.count)
+        return Translated(self.round, self.count, self._judging.config)
 
     async def round(
         self,

@@ -43,6 +43,9 @@ class Sources:
         self._waiting: dict[int, Waiting] = {}
         """By the hash of each history so far, the calls that it leaves unanswered."""
         self._labels: set[str] = set()
+        self._distrusted: set[str] = set()
+        self.recalled: set[str] = set()
+        """The keys of memory whose text it holds."""
         self._sealed = False
         self._channel = ""
         self._reset_index()
@@ -54,6 +57,7 @@ class Sources:
         if (read := hash((key, value_json, *labels))) in self._taken:
             return
         self._taken.add(read)
+        self.recalled.add(key)
         self._add("tainted" if UNTRUSTED in labels else "memory", value_json, call, key)
         if CONFIDENTIAL in labels:
             self.mark(CONFIDENTIAL)
@@ -88,6 +92,13 @@ class Sources:
 
     def mark(self, label: str) -> None:
         self._enqueue(lambda: [Seen("label", label)], 0, "")
+
+    def distrust(self, key: str) -> None:
+        """What has been read of this memory key, or will be, is untrusted whatever its labels."""
+        if key not in self._distrusted:
+            self._distrusted.add(key)
+            if any(seen.kind == "memory" and seen.name == key for seen, *_ in self._entries):
+                self._reset_index()
 
     def seal(self) -> None:
         """Earlier content is lost, so any message may be repeating something untrusted."""
@@ -200,7 +211,7 @@ class Sources:
                 self._index_result(seen, call)
             elif seen.kind == "user":
                 self._index.add([seen.text], Place(True, "user", "", call))
-            elif place := _place(seen, call, tainted):
+            elif place := _place(seen, call, tainted, self._distrusted):
                 self._index.add(results.texts(documents.parse_json(seen.text)), place)
         self._indexed = len(self._entries)
 
@@ -213,10 +224,11 @@ class Sources:
         self._index.add(parts.untrusted, Place(False, "tool", tool, call))
 
 
-def _place(seen: Seen, call: str, tainted: bool) -> Place | None:
+def _place(seen: Seen, call: str, tainted: bool, distrusted: set[str]) -> Place | None:
     match seen.kind:
         case "memory" | "tainted":
-            return Place(seen.kind == "memory", "memory", seen.name, call)
+            trusted = seen.kind == "memory" and seen.name not in distrusted
+            return Place(trusted, "memory", seen.name, call)
         case "foreign":
             return Place(False, "tool", seen.name, call)
         case "model" | "program" if tainted:

@@ -152,7 +152,7 @@ class AsyncTask(protocol.Handle, AsyncCalls):
     restore = awaitable(operations.restore)
 
     def llm_stream(
-        self, messages: operations.Messages, **options: Unpack[operations.Options]
+        self, messages: operations.Messages = (), **options: Unpack[operations.Options]
     ) -> AsyncTextStream:
         """Like `llm_infer`, but the text comes as it is written."""
         return AsyncTextStream(

@@ -214,7 +214,7 @@ class Task(protocol.Handle, Calls):
     restore = blocking(operations.restore)
 
     def llm_stream(
-        self, messages: operations.Messages, **options: Unpack[operations.Options]
+        self, messages: operations.Messages = (), **options: Unpack[operations.Options]
     ) -> TextStream:
         """Like `llm_infer`, but the text comes as it is written."""
         return TextStream(

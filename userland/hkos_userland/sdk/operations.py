@@ -10,6 +10,7 @@ from msgspec import Struct, ValidationError, convert, json, to_builtins
 from hkos.abi import syscalls
 from hkos.abi.chat import Effort, Message, Prompt, Reply
 from hkos.abi.errors import Invalid
+from hkos.abi.syscalls.context import CtxInfer, Sequel
 
 R = TypeVar("R")
 
@@ -57,6 +58,7 @@ class Options(TypedDict, total=False):
     stop: Sequence[str] | str
     effort: Effort | None
     parallel_tool_calls: bool
+    context: bool
 
 
 def ctx_alloc(**narrowing: Unpack[Narrowing]) -> Operation[syscalls.Started]:
@@ -67,12 +69,15 @@ def fork(**narrowing: Unpack[Narrowing]) -> Operation[syscalls.Started]:
     return Operation(syscalls.Fork(**narrowing), _same)
 
 
-def llm_infer(messages: Messages, **options: Unpack[Options]) -> Operation[Reply]:
-    """Ask a model. A plain string is one user message."""
+def llm_infer(messages: Messages = (), **options: Unpack[Options]) -> Operation[Reply]:
+    """Ask a model. A plain string is one user message.
+
+    With `context=True`, the messages follow the resident pages of `task.ctx`.
+    """
     return _inference(messages, dict(options), stream=False)
 
 
-def llm_stream(messages: Messages, **options: Unpack[Options]) -> Operation[Reply]:
+def llm_stream(messages: Messages = (), **options: Unpack[Options]) -> Operation[Reply]:
     return _inference(messages, dict(options), stream=True)
 
 
@@ -133,16 +138,17 @@ def restore(checkpoint: str | None = None) -> Operation[Any]:
 
 
 def _inference(messages: Messages, options: dict[str, Any], *, stream: bool) -> Operation[Reply]:
-    model = options.pop("model", "default")
+    model, paged = options.pop("model", "default"), options.pop("context", False)
     options["messages"] = (
         [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
     )
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]
+    given = {name: value for name, value in options.items() if value is not None}
     try:
-        prompt = convert(
-            {name: value for name, value in options.items() if value is not None}, Prompt
-        )
+        if paged:
+            return Operation(CtxInfer(convert(given, Sequel), model, stream), _same)
+        prompt = convert(given, Prompt)
     except ValidationError as error:
         raise Invalid(f"malformed llm_infer: {error}") from None
     return Operation(syscalls.LlmInfer(prompt, model, stream), _same)
