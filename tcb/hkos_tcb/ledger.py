@@ -65,15 +65,15 @@ class Ledger(Struct, dict=True):
 
     def earlier(self, key: str, version: int, now_ns: int) -> Entry:
         kept = self.entries.get(key, _ABSENT), *reversed(self.history.get(key, ()))
-        live = (entry for entry in kept if not 0 < entry.expires_ns <= now_ns)
+        # An expiry ends the history too, whether or not a write has swept it yet.
+        live = takewhile(lambda entry: not 0 < entry.expires_ns <= now_ns, kept)
         return next((entry for entry in live if entry.version < version), _ABSENT)
 
     def keys(self, prefix: str, after: str) -> list[str]:
         """The next few, deleted ones too."""
         self._sorted = self._sorted or sorted(self.entries)
         first = bisect_left(self._sorted, max(prefix, f"{after}\0" if after else ""))
-        following = self._sorted[first : first + SCAN_KEYS]
-        return list(takewhile(lambda key: key.startswith(prefix), following))
+        return [key for key in self._sorted[first : first + SCAN_KEYS] if key.startswith(prefix)]
 
     def decide_write(
         self, key: str, if_version: int | None, expires_ns: int = 0, now_ns: int = 0
@@ -109,6 +109,7 @@ class Ledger(Struct, dict=True):
             case ev.Erased(keys=keys, slots=slots):
                 for key in keys:
                     self._disown(key, self.written_by.pop(key, ""))
+                    self.history.pop(key, None)
                     if not (head := self.get(key).reference) or ev.slot_of(head) in slots:
                         self._drop(key)
             case ev.TaskEnded(tasks=tasks) | ev.KeyRevoked(tasks=tasks):
