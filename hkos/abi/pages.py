@@ -33,6 +33,11 @@ class About(Struct, frozen=True, omit_defaults=True):
     kernel: dict[str, Raw] = {}
     """What a part of the kernel keeps with it, under that part's name. No agent sets or sees it."""
 
+    @property
+    def words(self) -> list[str]:
+        """What its writer chose to say, besides the value."""
+        return [*filter(None, (self.summary, self.provenance, *self.tags))]
+
 
 class Page(Struct, frozen=True):
     key: str

@@ -61,7 +61,7 @@ class Remembering(remembering.Remembering):
         self._play = player.whole
 
     async def mem_read(self, entered: Entered, _: syscalls.MemRead) -> syscalls.Stored:
-        step = await self._play(entered.task.id, Call("read", entered.resource))
+        step = await self._play(entered.task.id, Call("read", entered.resource, {"asked": []}))
         if not (version := cast(ev.Read, step.record.event).version):
             return syscalls.Stored(None, 0, [])
         return syscalls.Stored(step.payload("value"), version, list(step.record.labels))

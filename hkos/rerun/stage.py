@@ -13,7 +13,9 @@ from hkos.abi.policy import Policy, Right
 from hkos.abi.tasks import Capability, Task
 from hkos.placement import MODES
 from hkos.rerun import models, parts
+from hkos.rerun.caching import Caching
 from hkos.rerun.player import Player
+from hkos.rerun.recalling import Recalling
 from hkos.rerun.steps import Call
 from hkos.rerun.tape import Tape
 from hkos.router import Router
@@ -45,8 +47,9 @@ class Stage(Gate):
         self.relaying = models.Relaying(player, verdicts)
         self.calling, self.tooling = parts.Calling(player), parts.Tooling(player)
         self.notes = self.understudies.notes = parts.Notes(player)
-        for part in (self.tooling, self.calling, parts.Remembering(player)):
+        for part in (self.tooling, self.calling, parts.Remembering(player), Recalling(player)):
             self._work |= {name: getattr(part, name) for name in syscalls.TABLE.keys() & dir(part)}
+        self._work["mem_lease"] = Caching(player, self._work["mem_get"]).mem_lease
         self._work["llm_infer"] = partial(self.understudies.serve, self.inferring.llm_infer)
         self._router.serve({core.Identify: self._identify, core.End: self._end})
 

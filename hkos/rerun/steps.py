@@ -59,6 +59,8 @@ class Step:
     """Those of that record."""
     rounds: list[Inferred] = field(default_factory=list)
     """A model that pages in is asked several times for one reply."""
+    reads: dict[tuple[str, int], Payloads] = field(default_factory=dict)
+    """For a listing of memory, those of each key and version that it read."""
     refusal: Refusal | None = None
     cut: bool = False
     """Its answer never ended: the caller left, or the kernel died."""

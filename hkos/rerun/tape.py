@@ -1,6 +1,7 @@
 """Makes steps of the records of some tasks. No I/O."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import pairwise
@@ -10,6 +11,7 @@ from msgspec import json
 from hkos.abi import records as ev
 from hkos.abi.core import Payloads
 from hkos.abi.errors import Refusal, ToolFailed
+from hkos.abi.syscalls import memory
 from hkos.abi.tasks import Task
 from hkos.abi.tools import why_not_applied
 from hkos.rerun.steps import Call, Kind, Step
@@ -25,6 +27,8 @@ _REFUSED: dict[str, Kind] = {
     "infer": "infer",
     "call": "call",
     "read": "read",
+    "mem_list": "read",
+    "mem_search": "read",
     "write": "write",
     "checkpoint": "checkpoint",
     "restore": "restore",
@@ -49,7 +53,10 @@ class Tape:
         """Of children, which are told apart by nothing else."""
         self.ending = ""
         self._found: dict[tuple[str, str], Step] = {}
-        seen = set()
+        seen, records = set(), list(records)
+        self._sums = {r.call: type(r.event) for _, r in records if _sums_up(r.event)}
+        """Calls on memory that have many records, each with the kind that comes last."""
+        self._within: dict[str, list[tuple[ev.AnyEvent, Payloads, str]]] = defaultdict(list)
         for seq, record in records:
             # After a restart of the core, a hot record may be there twice.
             if (mark := (record.call, record.at_ns, type(record.event))) not in seen:
@@ -102,7 +109,10 @@ class Tape:
         elif isinstance(event, ev.TaskEnded) and record.task == self.roots[0]:
             self.ending = event.reason
 
-        call = _call(event, payloads)
+        if not isinstance(event, self._sums.get(record.call, ev.Event)):
+            self._within[record.call].append((event, payloads, gone))
+            return
+        call = _call(event, payloads, gone)
         # Each model that a call fell back to is a step of its own. So is the start of the task
         # that a conversation becomes, which has the id of one of its model calls.
         key = record.call, f"{call.kind} {call.name}" if call and call.kind == "infer" else ""
@@ -120,9 +130,24 @@ class Tape:
         step.ended_ns, step.gone = record.at_ns, step.gone or gone
         if not step.gone:
             _answer(step, record, payloads)
+        for inner in self._within.pop(record.call, ()):
+            _complete(step, *inner)
 
 
-def _call(event: ev.AnyEvent, payloads: Payloads) -> Call | None:
+def _sums_up(event: ev.AnyEvent) -> bool:
+    if isinstance(event, ev.Listed):
+        return event.what in memory.TABLE
+    return isinstance(event, ev.Invoked) and event.tool in memory.TOOLS
+
+
+def _complete(step: Step, event: ev.AnyEvent, payloads: Payloads, gone: str) -> None:
+    if isinstance(event, ev.Refused) and not gone:
+        step.refusal = Refusal(event.code, json.decode(payloads["reason"][0]))
+    elif isinstance(event, ev.Read) and isinstance(step.record.event, ev.Listed):
+        step.reads[event.key, event.version], step.gone = payloads, step.gone or gone
+
+
+def _call(event: ev.AnyEvent, payloads: Payloads, gone: str) -> Call | None:
     """What the record says of the call that caused it."""
 
     def kept(*names: str) -> Payloads:
@@ -146,10 +171,14 @@ def _call(event: ev.AnyEvent, payloads: Payloads) -> Call | None:
         case ev.Repeated():
             tool = json.decode(payloads["tool"][0]) if "tool" in payloads else ""
             return Call.of("call", tool, **kept("args"))
-        case ev.Read():
-            return Call("read", event.key)
+        case ev.Read() if not event.key.endswith("*"):  # A scan is the kernel's own doing.
+            return Call("read", event.key, {"asked": []})
+        case ev.Listed() if _sums_up(event):
+            return Call.of("read", **kept("asked"))
         case ev.Wrote():
-            return Call.of("write", event.key, **kept("value"))
+            return Call.of(
+                "write", event.key, **({} if gone else {"value": payloads.get("value", [])})
+            )
         case ev.Checkpointed():
             return Call.of("checkpoint", **kept("state"))
         case ev.Restored():

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain, islice
 
-from msgspec import Raw, json
+from msgspec import Raw, Struct, json
 
 from hkos.abi import core, pages
 from hkos.abi.errors import Denied
@@ -37,6 +37,15 @@ READS_AT_ONCE = 16
 CUT_SHORT = f"the results stop at {ANSWER_BYTES >> 20} MB"
 
 Entries = list[tuple[str, core.Value]]
+
+
+class Listing(Struct, frozen=True):
+    """What the log keeps of an answer. It holds no copy of a page, which erasing would miss."""
+
+    pages: list[tuple[str, int]]
+    """Keys and versions. Each has a `Read` of its own."""
+    vectors: bool
+    note: str
 
 
 @dataclass
@@ -107,8 +116,8 @@ class Recalling:
         Its writer chose more words than the value's, and a target may come from any of them.
         """
         shown = page(key, entry)
-        words = [shown.key * named, shown.summary, shown.provenance, *shown.tags]
-        if any(words) and (seen := self.tracing.of(entered.task)):
+        words = pages.about(entry).words + [shown.key, *shown.key.split("/")] * named
+        if words and (seen := self.tracing.of(entered.task)):
             seen.add_memory(key, json.encode(words), entry.labels, entered.id)
         return shown
 
@@ -166,8 +175,7 @@ class Recalling:
         vectors: bool = False,
         note: str = "",
     ) -> bytes:
-        """The log names the pages and holds no copy of them, so erasing one need not reach here."""
-        listing = [(key, entry.version) for key, entry in found], vectors, note
+        listing = Listing([(key, entry.version) for key, entry in found], vectors, note)
         parts = {"asked": [json.encode(call)], "listing": [json.encode(listing)]}
         self.notes.add(Listed(NAMES[type(call)]), entered.id, entered.task, **parts)
         named = isinstance(call, memory.Browse)

@@ -68,7 +68,7 @@ def _brief(call: Call) -> str:
     words = [_VERBS.get(call.kind, call.kind), call.name]
     if prompt := call.parts.get("prompt"):
         words.append(f"with {len(prompt)} message{'s' * (len(prompt) > 1)}")
-    shown = ("args", "value", "state", "goal", "refused")
+    shown = ("args", "value", "state", "goal", "asked", "refused")
     words += [_cut(each.decode()) for name in shown for each in call.parts.get(name, ())]
     words += [f"in the child {_cut(goal.decode())}" for goal in call.parts.get("child", ())]
     return " ".join(filter(None, words))

@@ -27,7 +27,7 @@ class Selection(Struct, frozen=True, kw_only=True):
     tool: str | None = None
     verdict: Verdict | None = None
     key: str | None = None
-    """A key of memory that was read, written or put back."""
+    """A key of memory that was read, written, put back, trusted or erased."""
 
     def admits(self, seq: int, record: ev.Record) -> bool:
         event = record.event
@@ -79,8 +79,15 @@ def verdict_of(event: ev.AnyEvent) -> Verdict | None:
 
 def keys_of(event: ev.AnyEvent) -> Iterable[str]:
     match event:
-        case ev.Wrote(key=key) | ev.Read(key=key):
+        case ev.Wrote(key=key) | ev.Read(key=key) | ev.Cleared(key=key):
             return (key,)
+        case ev.Erased(keys=keys):
+            return keys
         case ev.Restored(versions=versions):
             return versions
     return ()
+
+
+def is_scan(event: ev.AnyEvent) -> bool:
+    """The kernel went through a prefix for a task. What the task then saw has reads of its own."""
+    return isinstance(event, ev.Read) and event.key.endswith("*")

@@ -46,8 +46,12 @@ class Sieve:
                 return record
             case ev.Recovered() | ev.Reconciled():
                 return record
-            case ev.Erased(tasks=tasks) if mine := [id for id in tasks if self._has(seq, id)]:
-                return replace(record, event=ev.Erased([], mine), sealed={})
+            case ev.Erased():
+                tasks = [id for id in event.tasks if self._has(seq, id)]
+                if (keys := [*filter(self._owns, event.keys)]) or tasks:
+                    return replace(record, event=ev.Erased([], tasks, keys), sealed={})
+            case ev.Cleared(key=key) if self._owns(key):
+                return record
             case ev.KeyCreated(key=key) | ev.KeyRevoked(key=key) if key in self._keys:
                 return record
             case ev.Granted(level=level) if level in levels or (
@@ -80,6 +84,9 @@ class Sieve:
                 if isinstance(record.event, ev.Reserved | ev.Held):
                     self._note(call, record.event)
         return self._lent.get(call, False)
+
+    def _owns(self, key: str) -> bool:
+        return self._viewer.sees(key.partition("/")[0])
 
     def _has(self, seq: int, task: str) -> bool:
         first = next(self._source.records(Selection(last=seq, tasks=(task,))), None)

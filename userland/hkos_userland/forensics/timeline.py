@@ -7,6 +7,7 @@ from msgspec import json
 
 from hkos.abi import records as ev
 from hkos.abi.policy import Policy, show
+from hkos_userland.forensics.selection import is_scan
 
 
 def describe(record: ev.Record, payloads: Callable[[ev.Record], dict[str, Any]]) -> str:
@@ -30,10 +31,10 @@ def describe(record: ev.Record, payloads: Callable[[ev.Record], dict[str, Any]])
             return f"{len(policy.agents)} agents, {len(policy.tools)} tools{_observed(policy)}"
         case ev.Rotated(key=key):
             return f"checkpoints are now signed by the key {key}"
-        case ev.Erased(slots=slots, tasks=tasks):
-            return (
-                f"the payloads of {', '.join(tasks)}" if tasks else f"{len(slots)} keys destroyed"
-            )
+        case ev.Erased(slots=slots, tasks=tasks, keys=keys):
+            parts = [f"every version of {shortened(', '.join(keys))}"] * bool(keys)
+            parts += [f"the payloads of {', '.join(tasks)}"] * bool(tasks)
+            return "; ".join(parts) or f"{len(slots)} keys destroyed"
         case ev.Retired(length=length):
             return f"records 1 to {length} may leave the state folder"
         case ev.Recovered():
@@ -41,7 +42,7 @@ def describe(record: ev.Record, payloads: Callable[[ev.Record], dict[str, Any]])
         case ev.Reconciled():
             return "effects are no longer held for the restored backup"
         case ev.Listed(what=what):
-            return what
+            return f"{what} {brief('asked')}" if "asked" in record.sealed else what
         case ev.KeyCreated(key=key, agent=agent, run=run):
             return f"{key} for {agent}" + (f", for run {run} alone" if run else "")
         case ev.KeyRevoked(key=key, tasks=tasks):
@@ -61,6 +62,14 @@ def describe(record: ev.Record, payloads: Callable[[ev.Record], dict[str, Any]])
             return f"{record.call} {sent} bytes sent, {received} received"
         case ev.Revoked(capabilities=names) | ev.Tainted(labels=names):
             return ", ".join(names)
+        case ev.Wrote(key=key, version=version) if "value" not in record.sealed:
+            return f"{key}, version {version}: deleted"
+        case ev.Wrote(key=key, version=version, expires_ns=expires_ns) if expires_ns:
+            return f"{key}, version {version}, for {(expires_ns - record.at_ns) / 1e9:.0f} s"
+        case ev.Cleared(key=key, version=version):
+            return f"{key}, version {version}: an operator took its labels off"
+        case ev.Read(key=key) if is_scan(record.event):
+            return f"{key}, scanned for a listing or a search"
         case ev.Wrote(key=key, version=version) | ev.Read(key=key, version=version):
             return f"{key}, version {version}"
         case ev.Checkpointed() | ev.Dispatched():

@@ -5,6 +5,7 @@ All that is public here is safe to hand to that viewer. Queries get a `View` and
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from hkos.abi import records as ev
+from hkos.abi.core import Value
 from hkos.abi.errors import Denied, Invalid
 from hkos.abi.policy import Limits, Unit
 from hkos.abi.tasks import Task
@@ -22,7 +24,7 @@ from hkos_userland.forensics import explanation, pending, suspensions
 from hkos_userland.forensics.balances import Balance, balances
 from hkos_userland.forensics.selection import ALL, Numbered, Selection
 from hkos_userland.forensics.sieve import Sieve
-from hkos_userland.forensics.source import Source
+from hkos_userland.forensics.source import Gone, Source
 from hkos_userland.forensics.state import State
 from hkos_userland.forensics.viewer import Viewer
 
@@ -98,20 +100,24 @@ class View:
                 yield key, rights.runs(key.holder, key.agent)
 
     def memory(self, prefix: str) -> Iterator[tuple[str, Entry, Any]]:
-        """Each key with its value. A user has those whose last write is theirs to see."""
-        entries, seen = self._state.ledger.entries, set()
-        if not self.viewer.operator:
-            for _, record in self.records(Selection(last=self._at, kinds=("Wrote", "Restored"))):
-                match record.event:
-                    case ev.Wrote(version=version):
-                        seen.add(version)
-                    case ev.Restored(versions=versions):
-                        seen.update(versions.values())
-        for key in sorted(key for key in entries if key.startswith(prefix)):
-            if (entry := entries[key]).reference and (
-                self.viewer.operator or entry.version in seen
-            ):
+        """Each key with its value."""
+        for key in self._keys(prefix):
+            if (entry := self._state.ledger.get(key, self._now_ns)).reference:
                 yield key, entry, self._source.payload(entry.reference)
+
+    def entries(self, prefix: str, *, history: bool = False) -> Iterator[tuple[str, Value]]:
+        """As an agent would read them. Tasks' scratch keys come only if `prefix` asks for them."""
+        ledger, now_ns = self._state.ledger, self._now_ns
+        for key in (key for key in self._keys(prefix) if prefix or key[0] != "~"):
+            entry = ledger.earlier(key, ledger.version + 1, now_ns)
+            while entry.version and (history or entry.reference):
+                with suppress(Gone):
+                    value, about = (
+                        self.plain(r) if r else None for r in (entry.reference, entry.about)
+                    )
+                    stamp = entry.labels, entry.writer, entry.at_ns, entry.expires_ns
+                    yield key, Value(value, entry.version, *stamp, about)
+                entry = ledger.earlier(key, entry.version * history, now_ns)
 
     def suspensions(self) -> Iterator[suspensions.Suspension]:
         source = self.unfiltered("review changed tools")
@@ -173,6 +179,13 @@ class View:
     def _state(self) -> State:
         """All teams', since `apply` needs every record."""
         return self._source.state(self._at)
+
+    def _keys(self, prefix: str) -> list[str]:
+        """A key is its domain's, and a scratch key its live task's."""
+        owners = {task.scratch: task.domain for task in self._state.capabilities.tasks.values()}
+        heads = ((key, key.partition("/")[0]) for key in self._state.ledger.entries)
+        mine = (key for key, head in heads if self.viewer.sees(owners.get(f"{head}/", head)))
+        return sorted(key for key in mine if key.startswith(prefix))
 
     def _sees_level(self, level: str) -> bool:
         return self.viewer.operator or level != HOST

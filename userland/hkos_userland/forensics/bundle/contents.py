@@ -5,7 +5,7 @@ from typing import Any
 
 from hkos.abi import records as ev
 from hkos_tcb.snapshots import Snapshot
-from hkos_userland.forensics.selection import Numbered, Selection
+from hkos_userland.forensics.selection import Numbered, Selection, is_scan
 from hkos_userland.forensics.source import Source
 
 POLICIES = ("Booted", "Reloaded")
@@ -54,10 +54,10 @@ class Contents:
         """Each write that was read. For a restore, also all that says what it put back."""
         wanted: dict[str, set[int]] = {}
         for event in self.events():
-            if isinstance(event, ev.Read) and event.version:
+            if isinstance(event, ev.Read) and event.version and not is_scan(event):
                 wanted.setdefault(event.key, set()).add(event.version)
         for key, versions in wanted.items():
-            for seq, record in self._find(key=key, kinds=("Wrote", "Restored")):
+            for seq, record in self._find(key=key, kinds=("Wrote", "Restored", "Cleared")):
                 if _version(record.event, key) in versions:
                     self.records[seq] = record
         # Which values come back depends on every write to the agent's own memory since.
@@ -137,7 +137,7 @@ def _outlives_its_task(event: ev.AnyEvent) -> bool:
 def _version(event: ev.AnyEvent, key: str) -> int | None:
     if isinstance(event, ev.Restored):
         return event.versions[key]
-    return event.version if isinstance(event, ev.Wrote) else None
+    return event.version if isinstance(event, ev.Wrote | ev.Cleared) else None
 
 
 def _is_shared(record: ev.Record) -> bool:

@@ -6,14 +6,17 @@ all that belongs to no task. What the incident saw under such a key is copied, p
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 
 from hkos.abi import records as ev
 from hkos.abi.core import HOST_SLOT
+from hkos_tcb.ledger import Entry
 from hkos_tcb.snapshots import Snapshot
 from hkos_tcb.vault import SLOT_BYTES, Vault
 from hkos_userland.forensics.bundle import lines
 from hkos_userland.forensics.bundle.contents import Contents, references
 from hkos_userland.forensics.bundle.opening import first_state
+from hkos_userland.forensics.selection import is_scan
 from hkos_userland.forensics.source import Gone, Source
 
 
@@ -44,20 +47,21 @@ def _seen(contents: Contents, inherited: Snapshot | None) -> Iterator[str]:
     """What its tasks wrote, read or were answered with, and what was said of their calls."""
     state = first_state(inherited)
     ledger, admission = state.ledger, state.admission
-    values = {entry.version: entry.reference for entry in ledger.entries.values()}
+    kept = chain(ledger.entries.values(), *ledger.history.values())
+    values = {entry.version: _parts(entry) for entry in kept}
     results = {id: result for id, _, result in admission.done.values()}
     results |= {effect.record.call: effect.result for effect in admission.by_key.values()}
     for seq, record in contents.records.items():
         state.apply(record)
         found: list[str | None] = []
         match record.event:
-            case ev.Wrote(key=key, version=version):
-                found = [values.setdefault(version, ledger.entries[key].reference)]
+            case ev.Wrote(version=version):
+                found = values[version] = [*references(record)]
             case ev.Restored(checkpoint=id, versions=versions):
-                values |= {n: ledger.entries[key].reference for key, n in versions.items()}
+                values |= {n: _parts(ledger.get(key)) for key, n in versions.items()}
                 found = [ledger.checkpoints[id].state.reference]
-            case ev.Read(version=version):
-                found = [values.get(version)]
+            case ev.Read(version=version) if not is_scan(record.event):
+                found = values.get(version, [])
             case ev.Settled() | ev.Resolved():
                 results[record.call] = record.sealed.get("result", [""])[0]
             case ev.Repeated(effect=effect):
@@ -66,6 +70,10 @@ def _seen(contents: Contents, inherited: Snapshot | None) -> Iterator[str]:
                 yield from references(record)
         if seq in contents.own:
             yield from filter(None, found)
+
+
+def _parts(entry: Entry) -> list[str | None]:
+    return [entry.reference, entry.about]
 
 
 def _same_arguments(source: Source, contents: Contents) -> Iterator[str]:

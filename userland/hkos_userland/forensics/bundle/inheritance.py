@@ -85,10 +85,13 @@ def _ledger(whole: Ledger, contents: Contents) -> Ledger:
     latest = {task: id for task, id in whole.latest.items() if task in writers}
     points = (whole.checkpoints.get(id) for id in (*restored, *latest.values()))
     lines = {point.line: whole.lines[point.line] for point in points if point}
-    keys = {key for event in events for key in keys_of(event)}
+    keys = {key for each in events if not isinstance(each, ev.Erased) for key in keys_of(each)}
+    read = {each.version for each in events if isinstance(each, ev.Read)}
+    history = {key: [e for e in whole.history.get(key, ()) if e.version in read] for key in keys}
     return Ledger(
         version=whole.version,
         entries={key: whole.entries[key] for key in sorted(keys & whole.entries.keys())},
+        history={key: history[key] for key in sorted(keys) if history[key]},
         checkpoints={id: whole.checkpoints[id] for line in lines.values() for id in line},
         lines=lines,
         latest=latest,

@@ -5,15 +5,17 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
+from msgspec import convert
 from msgspec.structs import replace
 
 from hkos.abi import records as ev
+from hkos.abi.pages import About
 from hkos.abi.policy import SCALE
 from hkos_fastpath.provenance import history
 from hkos_userland.forensics.causes.content import Content, text_of
 from hkos_userland.forensics.causes.graph import Gone, Kind, Step
 from hkos_userland.forensics.causes.lookups import Lookups, version_of
-from hkos_userland.forensics.selection import Numbered, tool_of
+from hkos_userland.forensics.selection import Numbered, is_scan, tool_of
 from hkos_userland.forensics.source import Missing
 
 MAX_TEXT_CHARS = 300
@@ -104,8 +106,8 @@ def moments(log: Lookups, seq: int, record: ev.Record) -> Iterator[Moment]:
             ends = log.of_call(effect, ev.Settled, ev.Resolved)
             yield made("result", tool, partial(part, log, ends[-1][1] if ends else None, "result"))
         case ev.Wrote(key=key):
-            yield made("write", key, "value")
-        case ev.Read(key=key, version=version) if version:
+            yield made("write", key, partial(_stored, log, record))
+        case ev.Read(key=key, version=version) if version and not is_scan(record.event):
             yield made("read", key, lambda: written(log, seq, record, key).payload)
         case ev.Checkpointed():
             yield made("checkpoint", record.call, "state")
@@ -121,6 +123,13 @@ def part(log: Lookups, record: ev.Record | None, name: str) -> Any:
         return Missing.ABSENT
     alone = {name: record.sealed[name]} if record.sealed.get(name) else {}
     return log.view.payloads(replace(record, sealed=alone)).get(name)
+
+
+def _stored(log: Lookups, write: ev.Record) -> Any:
+    """The value, with any other words of its writer's that a reader gets."""
+    value, about = part(log, write, "value"), part(log, write, "about")
+    words = convert(about | {"kernel": {}}, About).words if isinstance(about, dict) else []
+    return {"value": value, "about": words} if words else value
 
 
 def tool_called(log: Lookups, call: str) -> str:

@@ -6,7 +6,7 @@ only where the rules make the difference.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,7 +16,9 @@ from msgspec.structs import replace
 
 from hkos.abi import records as ev
 from hkos.abi.origins import Origin
+from hkos.abi.pages import About
 from hkos.abi.policy import Policy, closest
+from hkos.abi.syscalls import memory
 from hkos.abi.tasks import AT_MCP
 from hkos_fastpath.provenance.findings import GUEST_S, Finding, find
 from hkos_fastpath.provenance.sources import Sources
@@ -37,6 +39,7 @@ class _Value(NamedTuple):
     name: str
     reference: str
     labels: tuple[Iterable[str], Iterable[str]]
+    about: str | None
 
 
 @dataclass(eq=False, slots=True)
@@ -73,6 +76,8 @@ class Seen:
             self._then.clear()  # In place, as the gate does it.
             self._then |= _tables(event.policy)
             self._alike = self._then == self._other
+        if isinstance(event, ev.Cleared) and not (head := self._state.ledger.get(event.key)).labels:
+            self._relabelled.pop(head.reference or "", None)
         if not record.task:
             return
         tree, ledger = self._tree(record), self._state.ledger
@@ -81,7 +86,7 @@ class Seen:
             case ev.TaskStarted(task=task) if not task.ancestors:
                 tree.key = task.key
                 tree.pooled = self._source.payloads(record).get("goal") == AT_MCP
-            case ev.Wrote() | ev.Checkpointed():
+            case ev.Wrote() | ev.Checkpointed() if record.sealed:  # A deletion stores nothing.
                 if isinstance(event, ev.Wrote):
                     self._writes[event.key].append(ledger.get(event.key))
                 (reference,) = record.sealed.get("value") or record.sealed["state"]
@@ -90,7 +95,11 @@ class Seen:
                     then, other = (each.labels for each in self._read(tree))
                     self._relabelled[reference] = _amended(record.labels, then, other)
             case ev.Read(key=key, version=version):
-                entries = (*self._writes.get(key, ()), ledger.get(key))
+                entries = (
+                    ledger.get(key),
+                    *ledger.history.get(key, ()),
+                    *self._writes.get(key, ()),
+                )
                 value = self._value(key, next((e for e in entries if e.version == version), None))
             case ev.Restored(checkpoint=id):
                 value = self._value("a checkpoint", ledger.checkpoints[id].state)
@@ -163,6 +172,9 @@ class Seen:
 
     def _feed(self, tree: _Tree, record: ev.Record, value: _Value | None) -> None:
         event, call = record.event, record.call
+        recalls = isinstance(event, ev.Invoked) and event.tool in memory.TOOLS and event.tool
+        if recalls and not closest(self._then, recalls):
+            return  # It gave what its reads gave, under their labels.
         self._feed_prompt(tree, record)
         parts = {
             name: self._source.plain(record.sealed[name][0])
@@ -186,8 +198,15 @@ class Seen:
                 case ev.Connected(host=host):
                     sources.add_channel(host, call)
                 case _ if value:
-                    plain = self._source.plain(value.reference)
-                    sources.add_memory(value.name, plain, [*value.labels[side]], call)
+                    for plain in self._texts(value):
+                        sources.add_memory(value.name, plain, [*value.labels[side]], call)
+
+    def _texts(self, value: _Value) -> Iterator[bytes]:
+        yield self._source.plain(value.reference)
+        if value.about and (
+            words := json.decode(self._source.plain(value.about), type=About).words
+        ):
+            yield json.encode(words)
 
     def _feed_prompt(self, tree: _Tree, record: ev.Record) -> None:
         if "options" not in record.sealed:  # Embeddings and counts have none, and tell nothing.
@@ -205,7 +224,7 @@ class Seen:
         if not (entry and entry.reference):
             return None
         other = self._relabelled.get(entry.reference, entry.labels)
-        return _Value(name, entry.reference, (entry.labels, other))
+        return _Value(name, entry.reference, (entry.labels, other), entry.about)
 
     def _tree(self, record: ev.Record) -> _Tree:
         if record.task not in self._trees:
