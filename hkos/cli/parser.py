@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec import json
 
-from hkos.cli.options import benchmarks, incidents, keeping, reading
+from hkos.cli.options import benchmarks, incidents, keeping, memory, reading
 from hkos.cli.options.common import Commands, command
 
 
@@ -183,6 +183,7 @@ def build() -> ArgumentParser:
     )
     packs.add_argument("name", nargs="?")
 
+    memory.declare(partial(command, group("memory", "search, export and erase memory")))
     audit = group("audit", "read, question and look after the log")
     for part in (reading, incidents, keeping):
         part.declare(partial(command, audit))

@@ -21,7 +21,7 @@ from hkos_tcb.snapshots import Snapshot
 from hkos_tcb.store import Store
 from hkos_tcb.vault import SLOT_BYTES, Vault
 
-_TAKINGS = re.compile(rb'"type":"(Erased|KeyRevoked|Rotated)"')
+_TAKINGS = re.compile(rb'"type":"(Erased|KeyRevoked|Rotated|Recovered|Booted)"')
 
 
 class Aftermath(Struct):
@@ -45,26 +45,38 @@ def of_folders(backup: Home, state: Snapshot, survivors: list[Home]) -> Aftermat
     """`state` is the backup's last."""
     found, tasks, slots = Aftermath(), dict[str, None](), set[int]()
     live, signers = {key.key for key in state.capabilities.keys.values()}, _signers(backup.witness)
+    memory = lineage.memory(backup, state)
     for old in survivors:
         if related := _signers(old.witness)[:1] == signers[:1]:
             with suppress(OSError, Corrupt):
                 found.known = max(found.known, Store(old).checkpoint().length)
         slots |= set(_destroyed(old, backup))
+        restoring = False
         with suppress(OSError):
             for record in lineage.records(old, lambda line: bool(_TAKINGS.search(line))):
                 match record.event:
-                    case ev.Erased(tasks=[root, *_]) if root not in tasks:
-                        tree = lineage.tree(backup, root)
-                        if tree and erasure.intact(backup, tree.slots):
-                            tasks |= dict.fromkeys(tree.tasks)
-                            slots |= tree.slots
+                    case ev.Erased() as erased:
+                        for task in (task for task in erased.tasks if task not in tasks):
+                            tree = lineage.tree(backup, task)
+                            if tree and erasure.intact(backup, tree.slots):
+                                tasks |= dict.fromkeys(tree.tasks)
+                                slots |= tree.slots
+                        for key in erased.keys if related else ():
+                            slots |= memory.get(key, set()) & set(erased.slots)
+                            if not restoring:  # One that a restore repeats has the wrong time.
+                                slots |= _used_before(state, key, record.at_ns)
+                        restoring = False
+                    case ev.Recovered() | ev.Booted() as event:
+                        restoring = isinstance(event, ev.Recovered)
                     case ev.KeyRevoked(key=key) if key in live:
                         found.revoked.append(key)
                         live.remove(key)
                     case ev.Rotated(key=key) if related and key not in signers:
                         found.rotated = True
     if doomed := erasure.intact(backup, slots):
-        found.erased = ev.Erased(doomed, list(tasks))
+        gone = set(doomed)
+        keys = [key for key, its in memory.items() if not gone.isdisjoint(its)]
+        found.erased = ev.Erased(doomed, list(tasks), keys)
     return found
 
 
@@ -85,6 +97,12 @@ def of_witness(backup: Home, folder: Path) -> Testimony | None:
     except Corrupt:
         return Testimony(str(folder), point.length)
     return None
+
+
+def _used_before(state: Snapshot, key: str, erased_ns: int) -> set[int]:
+    """By time, since slots differ in a log that forked. What was written anew since then stays."""
+    older = (each for each in lineage.versions(state.ledger, key) if each.at_ns < erased_ns)
+    return {ev.slot_of(each.reference) for each in older if each.reference}
 
 
 def _signers(witness: Path) -> list[str]:

@@ -1,7 +1,7 @@
 """Destroys the keys of a task's tree. Its records stay, and say nothing more of their payloads."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
@@ -36,30 +36,37 @@ class Erasure(Struct, frozen=True):
     """These effects stay in doubt, and their arguments can no longer be shown."""
     memory: list[str]
     """Keys whose present value it wrote. They stay."""
+    keys: list[str] = []
+    """Keys of memory that go with it."""
 
 
 def foresee(home: Home, task: str) -> Erasure:
     orders.flush(home)
     if not (tree := lineage.tree(home, task)):
         raise Invalid(f"the log has no task called {task}; see hkos audit log")
-    return _foresee(orders.present(home), tree.tasks, intact(home, tree.slots))
+    return plan(orders.present(home), tree.tasks, intact(home, tree.slots))
 
 
 def erase(home: Home, task: str) -> None:
+    carry_out(home, lambda: foresee(home, task))
+
+
+def carry_out(home: Home, look: Callable[[], Erasure]) -> None:
     """The caller is `orders.alone`."""
-    plan, deadline = foresee(home, task), time.monotonic() + EFFECTS_S
-    if plan.live:
-        _end(home, plan.live[0])
+    found, deadline = look(), time.monotonic() + EFFECTS_S
     # What a call brings back later would be sealed under a new key, and so be missed.
-    while status.read(home) and (plan.live or plan.running):
+    while found.live or (found.running and status.read(home)):
         if time.monotonic() > deadline:
-            busy = ", ".join(plan.running or plan.live)
+            busy = ", ".join(found.running or found.live)
             raise Unavailable(f"nothing is erased, since {busy} is still running; try again later")
+        for task in found.live:
+            _end(home, task)
         time.sleep(NOTES_S)
-        plan = foresee(home, task)
-    if plan.slots:
-        _wipe_copies(home, plan.slots)
-        orders.declare(home, ev.Erased(plan.slots, plan.tasks))
+        found = look()
+    if found.slots:
+        _wipe_copies(home, found.slots)
+        scratch = [f"~{task}/*" for task in found.tasks]
+        orders.declare(home, ev.Erased(found.slots, found.tasks, found.keys), found.keys + scratch)
 
 
 def intact(home: Home, slots: Iterable[int]) -> list[int]:
@@ -71,27 +78,30 @@ def replaced(home: Home) -> list[Home]:
     return list(map(Home, sorted((home.root / REPLACED).glob("*"))))
 
 
-def _foresee(state: Snapshot, tasks: list[str], slots: list[int]) -> Erasure:
-    ours, admission = set(tasks), state.admission
+def plan(state: Snapshot, tasks: list[str], slots: list[int], keys: Sequence[str] = ()) -> Erasure:
+    ours, admission, doomed = set(tasks), state.admission, set(slots)
     holds, entries = admission.holds.live(time.time_ns()), state.ledger.entries
+    written = (key for key, entry in entries.items() if entry.reference and entry.writer in ours)
     return Erasure(
         tasks,
         slots,
-        live=[id for id in tasks if id in state.capabilities.tasks],
+        live=[id for id, t in state.capabilities.tasks.items() if id in ours or t.slot in doomed],
         holds=[id for id, hold in holds.items() if hold.record.task in ours],
         running=[id for id, effect in admission.open.items() if effect.record.task in ours],
         doubts=[id for id, effect in admission.doubts.items() if effect.record.task in ours],
-        memory=[key for key, entry in entries.items() if entry.reference and entry.writer in ours],
+        memory=sorted({key for key in written if key[0] != "~"}.difference(keys)),
+        keys=list(keys),
     )
 
 
-def _end(home: Home, root: str) -> None:
+def _end(home: Home, task: str) -> None:
     if status.read(home):
-        with suppress(Invalid):  # It has just ended by itself.
-            operator.ask(home, core.End(root, "erased"))
+        with suppress(Invalid):  # It has just ended by itself, or with its parent.
+            operator.ask(home, core.End(task, "erased"))
         return
     with orders.kernel_down(home):
-        orders.inscribe(home, [orders.ending(orders.present(home), root, "erased")])
+        if task in (state := orders.present(home)).capabilities.tasks:
+            orders.inscribe(home, [orders.ending(state, task, "erased")])
 
 
 def _wipe_copies(home: Home, slots: list[int]) -> None:

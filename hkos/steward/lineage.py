@@ -1,10 +1,11 @@
-"""Which keys sealed a task's payloads.
+"""Which keys sealed a task's payloads, or the versions of a key of memory.
 
 The log says so, until its records are retired. Their keys stay, and so may some payloads, so each
 retirement leaves a register of them in the key store.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
@@ -14,6 +15,8 @@ from hkos.abi import records as ev
 from hkos.abi.core import HOST_SLOT
 from hkos.home import Home
 from hkos_tcb import disk
+from hkos_tcb.ledger import Entry, Ledger
+from hkos_tcb.snapshots import Snapshot
 from hkos_tcb.store import Store
 
 _TASK = re.compile(rb'"(t-[^"\\]+)"')
@@ -24,6 +27,8 @@ class Claim(Struct, frozen=True, array_like=True):
     slot: int
     root: str = ""
     """Only a task's start says which tree it is in. A conversation of one request has none."""
+    key: str = ""
+    """If set, the slot is this key of memory's, and no task's."""
 
 
 class Tree(Struct):
@@ -41,10 +46,13 @@ def claims(record: ev.Record) -> Iterator[Claim]:
     if isinstance(record.event, ev.TaskStarted):
         task = record.event.task
         yield Claim(task.id, task.slot, [*task.ancestors, task.id][0])
-    elif record.task and not isinstance(record.event, ev.Wrote):  # Memory has keys of its own.
+    elif record.task:
+        key = record.event.key if isinstance(record.event, ev.Wrote) else ""
         for references in record.sealed.values():
             for slot in {*map(ev.slot_of, references)} - {HOST_SLOT}:
-                yield Claim(record.task, slot)
+                yield (
+                    Claim("", slot, key=key) if key and key[0] != "~" else Claim(record.task, slot)
+                )
 
 
 def register(home: Home, length: int, retired: Iterable[Claim]) -> None:
@@ -56,7 +64,7 @@ def tree(home: Home, task: str) -> Tree | None:
     """The whole tree that `task` is in, since its tasks share a key."""
     needle = json.encode(task.encode(errors="replace").decode())
     own = [claim for claim in _search(home, lambda line: needle in line) if claim.task == task]
-    if not own:
+    if not (task and own):
         return None
     root = max(claim.root for claim in own) or task
     tasks, slots, needle = {root: None}, set[int](), json.encode(root)
@@ -70,6 +78,23 @@ def tree(home: Home, task: str) -> Tree | None:
             tasks[claim.task] = None
             slots.add(claim.slot)
     return Tree(list(tasks), slots)
+
+
+def memory(home: Home, state: Snapshot) -> dict[str, set[int]]:
+    """The slots of each key that there has been. One that is emptied and filled gets another."""
+    slots = defaultdict[str, set[int]](set)
+    for claim in _search(home, lambda line: line.startswith(b'["",') or b'"Wrote"' in line):
+        if claim.key:
+            slots[claim.key].add(claim.slot)
+    for key in (key for key in state.ledger.entries if key[0] != "~"):
+        slots[key].update(
+            ev.slot_of(e.reference) for e in versions(state.ledger, key) if e.reference
+        )
+    return dict(slots)
+
+
+def versions(ledger: Ledger, key: str) -> list[Entry]:
+    return [*ledger.history.get(key, ()), ledger.entries[key]] if key in ledger.entries else []
 
 
 def records(home: Home, wanted: Callable[[bytes], bool]) -> Iterator[ev.Record]:

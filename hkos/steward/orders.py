@@ -49,10 +49,14 @@ def flush(home: Home) -> None:
         operator.ask(home, core.Sign())
 
 
-def declare(home: Home, event: ev.Erased | ev.Retired | ev.Reconciled) -> None:
-    """Returns once it is signed."""
+def declare(
+    home: Home,
+    event: ev.Erased | ev.Retired | ev.Reconciled | ev.Cleared,
+    stale: Iterable[str] = (),
+) -> None:
+    """Returns once it is signed, and every copy of the `stale` keys of memory is dropped."""
     if status.read(home):
-        operator.ask(home, core.Declare(event))
+        operator.ask(home, core.Declare(event, list(stale)))
         operator.ask(home, core.Sign())
     else:
         with kernel_down(home):

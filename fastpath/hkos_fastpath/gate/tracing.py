@@ -35,6 +35,7 @@ class Tracing:
         self._config, self._table = config, table
         self._by_key: dict[str, OrderedDict[str, _Kept]] = defaultdict(OrderedDict)
         self._bytes: dict[str, int] = defaultdict(int)
+        table.on_stale.append(self._forget_readers)
 
     def of(self, task: Task) -> Sources | None:
         """Shared by a tree of tasks. None for an agent that has no tool to misuse."""
@@ -88,3 +89,10 @@ class Tracing:
             for id in [id for id, kept in tasks.items() if kept.used_at < stale]:
                 if id not in self._table.tasks:
                     self._bytes[key] -= tasks.pop(id).size_bytes
+
+    async def _forget_readers(self, stale: list[str]) -> None:
+        """Or an approver might yet be shown an excerpt of what was erased."""
+        keys = set(stale)
+        for key, tasks in self._by_key.items():
+            for id in [id for id, kept in tasks.items() if keys & kept.sources.recalled]:
+                self._bytes[key] -= tasks.pop(id).size_bytes

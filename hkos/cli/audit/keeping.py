@@ -132,17 +132,21 @@ def some(names: list[str]) -> str:
     return ", ".join(names[:NAMED]) + more
 
 
-def _consequences(plan: erasure.Erasure) -> Iterator[str]:
-    parts = "goals, prompts, replies, arguments, results and checkpoints"
-    yield f"Erases the {parts} of {some(plan.tasks)}."
-    if len(plan.tasks) > 1:
-        yield "  They are one tree of tasks, and share a key."
+def side_effects(plan: erasure.Erasure) -> Iterator[str]:
     if plan.live:
         yield f"  Ends the live tasks {some(plan.live)}."
     if plan.holds:
         yield f"  Cancels the held calls {some(plan.holds)}."
     if plan.doubts:
         yield f"  {some(plan.doubts)}: still in doubt, with no arguments left to show."
+
+
+def _consequences(plan: erasure.Erasure) -> Iterator[str]:
+    parts = "goals, prompts, replies, arguments, results and checkpoints"
+    yield f"Erases the {parts} of {some(plan.tasks)}."
+    if len(plan.tasks) > 1:
+        yield "  They are one tree of tasks, and share a key."
+    yield from side_effects(plan)
     yield "These stay:"
     yield "  its records: times, tools, prices, hosts and memory keys; its idempotency keys hold"
     yield "  values that it wrote to memory" + f", now in {some(plan.memory)}" * bool(plan.memory)

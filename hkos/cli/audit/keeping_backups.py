@@ -99,7 +99,8 @@ def _consequences(plan: restoration.Restoration) -> Iterator[str]:
         why = each.trouble or f"it saw {each.length} records, and is not this kernel's to change"
         yield f"  The witness {each.folder} is left as it is, and may refuse this log: {why}."
     if since.erased:
-        yield f"  Erased again: {some(since.erased.tasks) or f'{len(since.erased.slots)} keys'}."
+        names = some(since.erased.keys + since.erased.tasks)
+        yield f"  Erased again: {names or f'{len(since.erased.slots)} keys'}."
     if since.revoked:
         yield f"  Revoked again: {some(since.revoked)}."
     if since.rotated:
