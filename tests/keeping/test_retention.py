@@ -11,6 +11,7 @@ from hkos.home import Home
 from hkos.steward import ageing, orders, snapshotting
 from hkos.steward.__main__ import tend
 from hkos_policies.schema import Audit
+from hkos_tcb.ledger import KEPT_VERSIONS
 from hkos_userland.forensics.verification import verify
 from tests.keeping.rig import CLERK, events, lines, readable, reconfigure, references, refused
 from tests.kernel import eventually
@@ -23,6 +24,8 @@ def work(key):
     """Leaves something of each kind that the state refers to, among much that it does not."""
     with hkos.connect(key=key, goal="old-goal") as task:
         task.mem_write("note", f"old-value {BULK}")
+        for _ in range(KEPT_VERSIONS):
+            task.mem_write("note", "live-history")
         task.mem_write("note", "live-value")
         task.irrev_commit("refund", {"amount": 5}, key="once")
         with pytest.raises(hkos.ApprovalPending):
@@ -61,6 +64,7 @@ def test_the_state_outlives_its_records(boot, tmp_path):
     assert "live-doubt" in kernel.cli("effects", "--json")
     with hkos.connect(key=key) as task:
         assert task.mem_read("note") == "live-value"
+        assert task.memory.history("note")[-1].value == "live-history"
         assert task.irrev_commit("refund", {"amount": 5}, key="once") == {"paid": 5}
         assert task.restore(point) == "live-state"
     assert len(kernel.paid()) == 2
