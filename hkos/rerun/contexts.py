@@ -22,7 +22,7 @@ def folded(records: Sequence[Numbered], plain: MutableMapping[str, bytes]) -> It
 
     A prompt from a context keeps only the program's own messages, which are added to `plain`.
     """
-    calls = {r.call: r.event.what for _, r in records if is_on_context(r.event)}
+    calls = {r.call: r.event.what for _, r in records if _is_on_context(r.event)}
     prompts = {r.call for _, r in records if _is_to_model(r.event)}
     values: dict[str, dict[str, list[str]]] = defaultdict(dict)
     for _, record in records:
@@ -31,7 +31,7 @@ def folded(records: Sequence[Numbered], plain: MutableMapping[str, bytes]) -> It
     for seq, record in records:
         event, sealed = record.event, record.sealed
         if record.call in calls:
-            if is_on_context(event):
+            if _is_on_context(event):
                 yield seq, replace(record, sealed=sealed | values[record.call])
             elif isinstance(event, ev.Refused) and event.action != "infer":
                 yield seq, replace(record, event=replace(event, action=calls[record.call]))
@@ -47,7 +47,7 @@ def folded(records: Sequence[Numbered], plain: MutableMapping[str, bytes]) -> It
             yield seq, record
 
 
-def is_on_context(event: ev.AnyEvent) -> TypeGuard[ev.Listed]:
+def _is_on_context(event: ev.AnyEvent) -> TypeGuard[ev.Listed]:
     return isinstance(event, ev.Listed) and event.what in context.TABLE
 
 

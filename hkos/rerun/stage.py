@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from hkos.abi import core, syscalls
 from hkos.abi.errors import Invalid, KernelError
 from hkos.abi.policy import Policy, Right
+from hkos.abi.syscalls import context
 from hkos.abi.tasks import Capability, Task
 from hkos.placement import MODES
-from hkos.rerun import models, parts
+from hkos.rerun import contexts, models, parts
 from hkos.rerun.caching import Caching
 from hkos.rerun.player import Player
 from hkos.rerun.recalling import Recalling
@@ -51,6 +52,7 @@ class Stage(Gate):
             self._work |= {name: getattr(part, name) for name in syscalls.TABLE.keys() & dir(part)}
         self._work["mem_lease"] = Caching(player, self._work["mem_get"]).mem_lease
         self._work["llm_infer"] = partial(self.understudies.serve, self.inferring.llm_infer)
+        self._work |= dict.fromkeys(context.TABLE, self._on_context)
         self._router.serve({core.Identify: self._identify, core.End: self._end})
 
     async def open(self, launchers: socket.socket) -> None:
@@ -101,6 +103,11 @@ class Stage(Gate):
                 )
                 await self._player.whole(entered.task.id, came)
             raise
+
+    async def _on_context(self, entered: Entered, call: syscalls.Syscall[Any]) -> Any:
+        if isinstance(call, context.CtxInfer):
+            return await self._infer(self._work["llm_infer"], entered, contexts.plainly(call))
+        return contexts.answer_of(await self._player.whole(entered.task.id, contexts.call_of(call)))
 
     async def _fork(self, entered: Entered, call: syscalls.CtxAlloc) -> syscalls.Started:
         # A program that had a key started its task itself, and gets that one again.

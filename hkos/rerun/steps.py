@@ -10,7 +10,9 @@ from hkos.abi.core import Payloads
 from hkos.abi.errors import ApprovalPending, Refusal
 from hkos.abi.records import Inferred, Record
 
-Kind = Literal["infer", "call", "read", "write", "checkpoint", "restore", "fork", "list", "connect"]
+Kind = Literal[
+    "infer", "call", "read", "write", "checkpoint", "restore", "fork", "list", "connect", "context"
+]
 
 
 @dataclass(frozen=True, slots=True)

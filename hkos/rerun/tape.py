@@ -11,9 +11,10 @@ from msgspec import json
 from hkos.abi import records as ev
 from hkos.abi.core import Payloads
 from hkos.abi.errors import Refusal, ToolFailed
-from hkos.abi.syscalls import memory
+from hkos.abi.syscalls import context, memory
 from hkos.abi.tasks import Task
 from hkos.abi.tools import why_not_applied
+from hkos.rerun import contexts
 from hkos.rerun.steps import Call, Kind, Step
 from hkos_fastpath.gate.calling import LEFT
 from hkos_fastpath.tools.effects import failure
@@ -47,13 +48,13 @@ class Tape:
         gone: Mapping[str, str],
     ) -> None:
         """`plain` has payloads by reference, and `gone` says what became of the others."""
-        self.roots, self._plain, self._gone = roots, plain, gone
+        self.roots, self._plain, self._gone = roots, dict(plain), gone
         self.tasks: dict[str, Task] = {}
         self.goals: dict[str, bytes] = {}
         """Of children, which are told apart by nothing else."""
         self.ending = ""
         self._found: dict[tuple[str, str], Step] = {}
-        seen, records = set(), list(records)
+        seen, records = set(), list(contexts.folded(list(records), self._plain))
         self._sums = {r.call: type(r.event) for _, r in records if _sums_up(r.event)}
         """Calls on memory that have many records, each with the kind that comes last."""
         self._within: dict[str, list[tuple[ev.AnyEvent, Payloads, str]]] = defaultdict(list)
@@ -163,6 +164,10 @@ def _call(event: ev.AnyEvent, payloads: Payloads, gone: str) -> Call | None:
             return to_model(event.target, event.action.removeprefix("relay "))
         case ev.Refused(action="fork" | "start"):
             return Call("fork")
+        case ev.Refused() if event.action in context.TABLE:
+            return Call("context", event.action)
+        case ev.Listed() if event.what in context.TABLE:
+            return Call.of("context", event.what, **kept("asked", "value"))
         case ev.Refused() if event.action in _REFUSED:
             return Call.of(_REFUSED[event.action], event.target, **kept("args"))
         case ev.Invoked() | ev.Reserved() | ev.Held() | ev.Passed():

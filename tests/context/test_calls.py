@@ -6,6 +6,7 @@ import pytest
 
 import hkos
 from hkos import Denied, Invalid, OverBudget
+from hkos_fastpath.memory.calls import MAX_HITS
 from tests.context.pages import exchange, filler, names
 from tests.e2e.test_docs import blocks
 from tests.modelserver import Answer
@@ -217,3 +218,10 @@ def test_the_manuals_example_runs(site):
     (example,) = blocks("context.md", "python")
     exec(example, {"key": site.key_of("clerk")})
     assert [m["role"] for m in site.model.requests[-1]["messages"]] == ["system", *["user"] * 3]
+
+
+async def test_pages_that_were_replaced_cannot_crowd_out_a_match(site):
+    async with hkos.aconnect(site.key_of("clerk")) as task:
+        await task.ctx.map("kept", "A long note, in which the harbour comes up only once.")
+        await asyncio.gather(*(task.ctx.map("draft", "harbour harbour") for _ in range(MAX_HITS)))
+        assert names(await task.ctx.fault(query="harbour")) == ["draft", "kept"]

@@ -6,7 +6,7 @@ from hkos import KernelError
 from tests.context.conftest import Site
 from tests.context.pages import filler, names
 from tests.kernel import MODES, eventually
-from tests.modelserver import ModelServer
+from tests.modelserver import Answer, ModelServer
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -40,11 +40,12 @@ def forked(task):
 
 def test_erasing_a_key_reaches_its_pages_their_summaries_and_snapshots(site):
     secret = "Ada has a heart condition. " * 30
+    site.model.answer = lambda body: Answer("Her heart is weak.")
     with site.connect() as task:
         task.mem_write("patient", secret)
         task.ctx.map("patient", key="patient")
         task.ctx.map("own", "kept")
-        task.ctx.compact("patient", 20)
+        task.ctx.compact("patient", 20, model="small")
         saved = task.ctx.snapshot()
     with site.connect() as bystander:
         bystander.ctx.map("patient", key="patient")

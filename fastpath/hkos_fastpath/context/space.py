@@ -7,6 +7,7 @@ the rules of the rings, and the limits. An operation that is refused has changed
 from collections.abc import Iterable
 from contextlib import suppress
 from operator import attrgetter
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -54,8 +55,7 @@ class Space:
         mappings |= rules
         _check_limits(len(mappings), mappings.values())
         known = {slot.name: slot for slot in image.slots} | {n: self.pager.slots[n] for n in rules}
-        slots = [replace(known[n], ring=3, tainted=True) if m.key in tainted else known[n]
-                 for n, m in mappings.items()]  # fmt: skip
+        slots = [replace(known[n], ring=m.ring, tainted=m.tainted) for n, m in mappings.items()]
         recent = [slot for slot in slots if slot.used and slot.used_step >= image.step - SPAN]
         working = {s.name: s.used_step for s in sorted(recent, key=attrgetter("used_step"))}
         locality = Locality(image.step, image.phase, working, marked=image.marked)
@@ -191,16 +191,13 @@ class Space:
 
     def _stats(self, last_steps: int | None) -> Stats:
         stats, resident = self.pager.stats(last_steps), [m.name for m in self._in_order()]
-        lists = {
-            "resident": resident,
-            "pinned": [n for n in resident if self.pager.slots[n].pinned],
-        }
-        figures = {
+        pinned = [name for name in resident if self.pager.slots[name].pinned]
+        figures: dict[str, Any] = {
             name: getattr(stats if hasattr(stats, name) else stats.tally, name)
             for name in Stats.__struct_fields__
-            if name not in lists
+            if name not in ("resident", "pinned")
         }
-        return Stats(**figures | lists)
+        return Stats(**figures, resident=resident, pinned=pinned)
 
 
 def _past_ring_0(mapping: Mapping) -> bool:

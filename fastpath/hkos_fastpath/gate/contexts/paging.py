@@ -95,9 +95,9 @@ async def ctx_fault(visit: Visit, call: abi.CtxFault) -> abi.Faulted:
     }
     names = [each.mapping.name for each in loaded]
     used = await visit.ask(op.Use(names, call.missed, [each.mapping for each in whole.values()]))
-    faults = used.faults | dict.fromkeys(visit.lost, "stale")
+    gone: dict[str, abi.Fault] = dict.fromkeys(visit.lost, "stale")
     shown = [whole.get(each.mapping.name, each).page for each in loaded]
-    return abi.Faulted(shown, faults, used.names, visit.note)
+    return abi.Faulted(shown, used.faults | gone, used.names, visit.note)
 
 
 async def ctx_pin(visit: Visit, call: abi.CtxPin) -> list[str]:

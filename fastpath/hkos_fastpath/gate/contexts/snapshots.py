@@ -64,7 +64,7 @@ async def ctx_snapshot(visit: Visit, _: abi.CtxSnapshot) -> str:
 
 async def ctx_restore(visit: Visit, call: abi.CtxRestore) -> list[str]:
     head = await _held(visit, call.snapshot, _Head)
-    copies = {}
+    copies: dict[str, _Copy] = {}
     for n in range(head.parts):
         copies |= {c.name: c for c in await _held(visit, f"{call.snapshot}/{n}", list[_Copy])}
     saved = head.image.mappings

@@ -24,6 +24,7 @@ from hkos_fastpath.context import rendering
 from hkos_fastpath.context import requests as op
 from hkos_fastpath.context.consulting import Consult
 from hkos_fastpath.context.extracting import extract
+from hkos_fastpath.context.paging.slots import Outdated
 from hkos_fastpath.context.paging.tuning import Tuning
 from hkos_fastpath.context.requests import Mapping, Outcome
 from hkos_fastpath.gate.entered import Entered
@@ -111,11 +112,18 @@ class Visit:
         by_key: dict[str, list[Mapping]] = {}
         for mapping in mappings:
             by_key.setdefault(mapping.key, []).append(mapping)
-        readable = [f"{task.scratch}{PAGES}*", *readable_by(task)]
+        folder = task.scratch + PAGES
+        readable = [f"{folder}*", *readable_by(task)]
         terms = self.entered.id, task.id, task.domain, address.query, MAX_HITS
-        found = await self.router.call(Search(*terms, [*by_key], readable))
+        # One prefix for all its own pages is quicker, but those of other forks may crowd them out.
+        wide = {folder if key.startswith(folder) else key for key in by_key}
+        for within in (wide, by_key):
+            found = await self.router.call(Search(*terms, [*within], readable))
+            best = [each for hit in found.hits for each in by_key.get(hit.key, ())]
+            if len(best) >= address.k or len(found.hits) < MAX_HITS:
+                break
         self.note = found.note
-        return [each for hit in found.hits for each in by_key.get(hit.key, ())][: address.k]
+        return best[: address.k]
 
     async def one(self, name: str) -> Loaded:
         mappings = await self.find(Address([name]))
@@ -174,7 +182,7 @@ class Visit:
         mapping = replace(mapping, ring=ring, summary=mapping.summary if mapping.own else "")
         loaded = Loaded(mapping, entry, await self._summary(mapping, entry), not mapping.own).but()
         rival = entry.writer != self.task.id and entry.writer in self.gate.table.tasks
-        why: op.Outdated = "conflict" if rival else "stale"
+        why: Outdated = "conflict" if rival else "stale"
         await self.ask(op.Amend(loaded.mapping, why if loaded.changed else None))
         return loaded
 
