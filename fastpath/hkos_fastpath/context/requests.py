@@ -101,6 +101,8 @@ class Evict(Operation, frozen=True):
 
 
 class Prefetch(Operation, frozen=True):
+    """Names those that are resident now."""
+
     names: list[str]
     confidence: float
     revoke: bool
@@ -108,7 +110,8 @@ class Prefetch(Operation, frozen=True):
 
 
 class Fit(Operation, frozen=True):
-    """Leave so many tokens of the window free. Gives the resident pages, in a prompt's order."""
+    """Leave so many tokens free. Gives the resident pages in a prompt's order, and names the
+    pinned ones."""
 
     spare: int
 
@@ -155,7 +158,7 @@ class Request(Struct, frozen=True):
 class Outcome(Struct, frozen=True, omit_defaults=True):
     mappings: list[Mapping] = []
     names: list[str] = []
-    """Those that were evicted, or by `Prefetch` brought in."""
+    """Those that were evicted, but for `Prefetch` and `Fit`."""
     faults: dict[str, Fault] = {}
     stats: Stats | None = None
     image: Image = Image()

@@ -99,7 +99,7 @@ class Space:
                 names = [n for n in operation.names if pager.prefetch(n, operation.confidence)]
             case op.Fit():
                 self._fit(operation.spare)
-                return Outcome(self._in_order())
+                return Outcome(self._in_order(), self._pinned())
             case op.Step():
                 pager.step()
             case op.Measure():
@@ -186,18 +186,20 @@ class Space:
         turns = iter(sorted((m for m in resident if m.turns and m.ring), key=attrgetter("order")))
         return [next(turns) if mapping.turns and mapping.ring else mapping for mapping in resident]
 
+    def _pinned(self) -> list[str]:
+        return [m.name for m in self._in_order() if self.pager.slots[m.name].pinned]
+
     def _beside(self, new: Mapping) -> Iterable[Mapping]:
         return (self.mappings | {new.name: new}).values()
 
     def _stats(self, last_steps: int | None) -> Stats:
         stats, resident = self.pager.stats(last_steps), [m.name for m in self._in_order()]
-        pinned = [name for name in resident if self.pager.slots[name].pinned]
         figures: dict[str, Any] = {
             name: getattr(stats if hasattr(stats, name) else stats.tally, name)
             for name in Stats.__struct_fields__
             if name not in ("resident", "pinned")
         }
-        return Stats(**figures, resident=resident, pinned=pinned)
+        return Stats(**figures, resident=resident, pinned=self._pinned())
 
 
 def _past_ring_0(mapping: Mapping) -> bool:
