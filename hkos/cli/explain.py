@@ -58,7 +58,8 @@ def _supposed(options: Namespace) -> Explanation:
     task = trial.new_task(state, rules, agent, now_ns)
     facts, rule = steps(state, task, tool, args, now_ns), closest(config.tools, tool)
     verdict, untraced, aimed = trial.right(task, tool, now_ns), None, []
-    if read_by(config, tool) and tool not in config.tools:  # The gate asks the core nothing.
+    built_in = read_by(config, tool) or policy.memory_tool(config, tool)
+    if built_in and tool not in config.tools:  # The gate asks the core nothing.
         facts = replace(facts, table=None, irreversible=False, rules=[], risk=None, price=None)
     elif facts.right:
         patterns = rule.known if rule else []

@@ -45,7 +45,7 @@ def draft(source: str, config: Config, usage: Mapping[str, Usage]) -> str:
         if table.pop("observe", False):
             remarks.append("It was in observe mode. This draft enforces.")
         for tool in table["tools"]:
-            if not (closest(config.tools, tool) or policy.server_of(config, tool)):
+            if not (closest(config.tools, tool) or policy.kernel_runs(config, tool)):
                 document.setdefault("tools", {})[tool] = {"effect": "irreversible"}
                 comments["tools", tool] = STUB
     blocks = [writer.table((), {"packs": config.packs} if config.packs else {}, HEAD)]

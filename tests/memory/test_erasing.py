@@ -100,6 +100,27 @@ def test_other_keys_and_conversations_with_a_copy_are_found(tmp_path):
         assert "a talkative bystander" in anywhere(office)
 
 
+def test_contexts_lose_it_with_their_summaries_and_snapshots(tmp_path):
+    with opened(tmp_path) as office:
+        with office.task("plain") as writer:
+            writer.memory.put("shared/people/7", f"{OLD} {NEW} " * 20)
+        with office.task("strong") as compacter:
+            compacter.ctx.map("who", key="shared/people/7")
+            compacter.ctx.compact("who", 64, model="default")
+        with office.task("strong") as copier:
+            copier.ctx.map("mine", copier.mem_read("shared/people/7"))
+            snapshot = copier.ctx.snapshot()
+        with office.task("weak", goal="a bystander") as mapper:
+            mapper.ctx.map("who", key="shared/people/7")
+            plan = office.json("memory", "erase", KEY, "--yes")
+            assert sorted(plan["erasure"]["tasks"]) == sorted([compacter.id, copier.id])
+            assert plan["derived"]
+            assert mapper.ctx.fault("who").pages == []
+        with office.task("strong") as later, pytest.raises(hkos.Invalid):
+            later.ctx.restore(snapshot)
+        assert_gone(office)
+
+
 def test_neither_an_archive_nor_a_backup_brings_it_back(tmp_path):
     with opened(tmp_path, extra='[audit]\narchive = "cold"') as office:
         remember(office)
@@ -142,7 +163,7 @@ def test_a_slip_of_the_hand_erases_nothing(office):
         (1, [KEY, "people/7"]),
     ):
         refused(office, "memory", "erase", *arguments, "--yes", status=status)
-    assert events(office.home, "Erased") == []
+    assert "Marrowgate" in office.cli("memory", "export", "--prefix", KEY)
 
 
 @pytest.mark.parametrize(
@@ -160,3 +181,15 @@ def test_a_slip_of_the_hand_erases_nothing(office):
 def test_a_copy_is_known_however_it_is_quoted(payload, found):
     (traces := Traces()).add({"note": [OLD, "北京市朝阳区", 5550123, "𠮷田さん", "ok", True]})
     assert traces.found_in(words_of(json.dumps({"content": payload}).encode())) is found
+
+
+def test_an_approver_is_shown_no_excerpt_of_what_a_live_task_had_read(office):
+    with office.task("weak") as weak:
+        weak.tool_invoke("ticket")
+        weak.memory.put("shared/payee", "Send it to acct-31, care of Quillfeather.")
+    with office.task("strong") as strong:
+        strong.memory.get("shared/payee")
+        office.cli("memory", "erase", "shop/shared/payee", "--yes")
+        with pytest.raises(hkos.ApprovalPending):
+            strong.irrev_commit("pay", {"amount": 5, "account": "acct-31"})
+        assert "Quillfeather" not in office.cli("approvals", "--json")

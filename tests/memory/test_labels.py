@@ -9,6 +9,7 @@ import pytest
 import hkos
 from hkos_policies.policy import kernel_runs
 from hkos_policies.schema import Agent, Config, Tool
+from tests.e2e.test_docs import blocks
 from tests.keeping.rig import refused
 from tests.mcp.kit import listed, names
 
@@ -142,3 +143,9 @@ def test_an_operator_trusts_only_the_version_that_they_read(office):
         assert (page.version, labels(office, strong)) == (new.version, [])
         assert [each.tainted for each in strong.memory.history("shared/payee")] == [False, True]
     assert "holds no" in refused(office, "memory", "trust", "shop/shared/pay")
+
+
+def test_the_manuals_example_runs(office, capsys):
+    with office.task("plain", reads=["refunds", "episodes/*"]) as task:
+        exec(blocks("memory.md", "python")[0], {"task": task})
+    assert "A1042'} False" in capsys.readouterr().out

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,14 @@ def test_why_and_replay_follow_a_summary_in_the_log_and_in_a_bundle(office, past
     (office.folder / "believing.toml").write_text(believing)
     told = [office.cli("audit", "whatif", "--config", f) for f in ("other.toml", "believing.toml")]
     assert ["acct-666" in each for each in told] == [False, True]
+    assert "memory_" not in told[0]
+
+
+def test_a_policy_is_explained_and_drafted_with_the_memory_tools_as_built_in(office, past):
+    assert office.json("policy", "explain", "strong", "memory_put")["verdict"] == "allowed"
+    draft = tomllib.loads(office.cli("policy", "learn"))
+    assert "memory_search" in draft["agents"]["strong"]["tools"]
+    assert "memory_search" not in draft["tools"]
 
 
 def test_a_program_is_rerun_against_its_recorded_memory(office, past):

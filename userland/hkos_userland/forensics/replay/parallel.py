@@ -7,7 +7,7 @@ from hkos.abi.errors import Denied, Refusal
 from hkos.abi.policy import Limit, Policy, closest, covers
 from hkos.abi.tasks import Task
 from hkos_fastpath.tools.mcp.names import read_by
-from hkos_policies.policy import build, kernel_runs, models, server_of
+from hkos_policies.policy import build, kernel_runs, memory_tool, models, server_of
 from hkos_policies.schema import Config
 from hkos_userland.forensics.replay import starts
 from hkos_userland.forensics.replay.calls import Call, Ruling
@@ -126,7 +126,7 @@ class Parallel(World):
 
     def _only_reads(self, call: Call, policy: Policy) -> bool:
         config, tool = self.config, call.target
-        if read_by(config, tool):
+        if read_by(config, tool) or memory_tool(config, tool):
             return tool not in policy.tools or super()._only_reads(call, policy)
         server = server_of(config, tool)
         trusted = server is not None and config.mcp[server].trust_annotations
