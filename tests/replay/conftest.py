@@ -47,6 +47,7 @@ def day(tmp_path_factory):
             payer.mem_read("note")
             assert pay(payer, 21, payer.tool_invoke("lookup", {"order": "A1"})["account"]) is None
             assert isinstance(pay(payer, 22, "acct-666"), hkos.ApprovalPending)
+            assert isinstance(pay(reader, 22, "acct-666"), hkos.ApprovalPending)
             assert pay(payer, 23) is None
         with hkos.connect(key) as task:
             task.tool_invoke("payroll", {"order": "all"})

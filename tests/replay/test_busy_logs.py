@@ -63,7 +63,7 @@ def act(kernel, task, door, dice):
             lambda: task.llm_infer([calling("send_money", amount=amount, to=account)]),
             lambda: door.ask("chat", [calling("send_money", amount=amount, to=account)]),
             lambda: door.ask("chat", [calling(dice.choice(["visit", "pay", "rm"]), amount=13)]),
-            lambda: kernel.order(core.TopUp("agent clerk", "risk", 10**8)),
+            lambda: kernel.order(core.TopUp("agent clerk", "risk", 10**7)),
             lambda: cut(core.End(task.id, "killed")),
             lambda: cut(core.Revoke(f"{task.id}.{dice.randint(1, 5)}")),
         ]
@@ -105,6 +105,8 @@ def crowd(kernel, least=40):
 @pytest.mark.parametrize("mode", MODES)
 def test_nothing_differs_under_races_reloads_and_a_restart(tmp_path, monkeypatch, mode):
     with desk(tmp_path, monkeypatch, mode) as kernel:
+        with hkos.connect(kernel.new_key("clerk")) as task:  # Little is left to race for.
+            assert [pay(task, 490) for _ in range(4)] == [None] * 4
         with crowd(kernel):
             pass
         kernel.order(core.Sign())

@@ -63,6 +63,11 @@ def refused_for_nothing(event):
     return isinstance(event, ev.Passed) and ev.Refused("call", event.tool, "Denied")
 
 
+def waiting_for_nothing(event):
+    refused = isinstance(event, ev.Refused) and event.code == "OverBudget" and event.target == "pay"
+    return refused and ev.Refused("call", "pay", "ApprovalPending")
+
+
 def on_another_model(event):
     refused = isinstance(event, ev.Refused) and event.target == "large"
     return refused and ev.Inferred("large", "end", 1, 1)
@@ -86,6 +91,7 @@ def wider(event):
         (unrefused("tweet"), "tweet", "verdict"),
         (unrefused("pay"), "pay", "verdict"),
         (refused_for_nothing, "visit", "verdict"),
+        (waiting_for_nothing, "pay", "verdict"),
         (on_another_model, "large", "verdict"),
         (wider, "t-", "verdict"),
     ],
@@ -95,6 +101,21 @@ def test_a_verdict_that_the_rules_do_not_give_is_found(day, forge, target, field
     first, *_ = replay(log).differences
     assert first.target.startswith(target)
     assert first.differs_in == [field]
+
+
+def test_spending_ages_out_of_a_window(day):
+    refused = (r for _, r in day.log.records() if getattr(r.event, "code", "") == "OverBudget")
+    first_ns = next(refused).at_ns
+
+    def pausing(minutes):
+        pause_ns = minutes * 60 * 10**9
+        return lambda r: [replace(r, at_ns=r.at_ns + pause_ns * (r.at_ns >= first_ns))]
+
+    def wrongly_refused(minutes):
+        found = replay(Forged(day, pausing(minutes))).differences
+        return [each.args["amount"] for each in found if each.recorded.verdict == "refused"]
+
+    assert (wrongly_refused(50), wrongly_refused(61)) == ([], [490, 490])
 
 
 def test_a_connection_needs_a_listed_host(day):

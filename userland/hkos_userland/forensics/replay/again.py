@@ -96,6 +96,10 @@ def _excuse(
 ) -> Untold | None:
     """Why the records at hand could not give the recorded ruling, though the rules might."""
     recorded, admission = call.recorded, world.state.admission
+    if call.waits and call.fingerprint != call.digest:
+        return Untold.UNRECORDED  # There was such a hold, and it may have been ruled on meanwhile.
+    if call.waits and not (source.whole and world.past.since_ns == 0):
+        return Untold.OUTSIDE
     if isinstance(recorded, Refusal) and not isinstance(ruling, Refusal):
         short = recorded.code == "OverBudget"
         if call.target in suspended and not call.by_core:

@@ -66,6 +66,11 @@ class Call(Struct):
     tokens: int = 0
     prompt_tokens: int = 0
 
+    @property
+    def waits(self) -> bool:
+        """Whether it met the hold of an identical call. The gate records that, some time later."""
+        return isinstance(self.recorded, Refusal) and self.recorded.code == "ApprovalPending"
+
 
 class Calls:
     def __init__(self, source: Source) -> None:
@@ -144,8 +149,9 @@ class Calls:
         reason = self._source.payload(sealed["reason"][0]) if "reason" in sealed else ""
         call.recorded, call.by_core = Refusal(event.code, str(reason)), bool(event.fingerprint)
         call.fingerprint, call.key, call.appealed = event.fingerprint, event.key, "appeal" in sealed
-        call.untraced = None
-        of_policy = event.code in ("Denied", "OverBudget") and call.record.task
+        # A call joins a hold only if it has a concern of its own, but the record names none.
+        call.untraced = True if call.waits else None
+        of_policy = (call.waits or event.code in ("Denied", "OverBudget")) and call.record.task
         if not of_policy or call.record.call in self._allowed:  # It was cut short once allowed.
             call.untold = Untold.NO_VERDICT
         elif isinstance(reason, Missing):

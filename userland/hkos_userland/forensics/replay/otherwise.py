@@ -94,6 +94,8 @@ class _Trial:
 
     def judge(self, call: Call, wanted: bool) -> None:
         was = kind(call.recorded)
+        if call.waits:  # It shares the fate of the call that was held.
+            return
         if call.untold:
             self.undecided[call.untold] += wanted
             self._other.concede(call)
