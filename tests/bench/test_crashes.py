@@ -85,6 +85,10 @@ def drop_labels(real, ledger, key, entry):
     real(ledger, key, replace(entry, labels={}))
 
 
+def trust_any_target(real, state, call, *args, **options):
+    return real(state, replace(call, case=replace(call.case, untraced=False)), *args, **options)
+
+
 def wave_through(real, *args, **options):
     quote = real(*args, **options)
     return (0, []) if isinstance(quote, Refusal) else quote
@@ -122,6 +126,7 @@ def do_nothing(*_):
         ("narrowing", capabilities, "_narrow", inherit_everything),
         ("domains", Ledger, "get", mix_domains),
         ("taint", Ledger, "_put", drop_labels),
+        ("taint", Admission, "decide_reserve", trust_any_target),
         ("fail closed", admission, "price", wave_through),
         ("fail closed", Audit, "_on_disk", ignore_a_full_disk),
         ("the log verifies", disk.Segments, "trim", keep_a_torn_line),
