@@ -149,7 +149,7 @@ def _open_log(home: Home, audit: Audit) -> list[str]:
 
         notes = admit(home, audit)
     if not (home.witness / "checkpoint.json").exists():
-        from hkos_tcb.founding import found
+        from hkos.supervisor.founding import found
 
         found(home)
     return notes

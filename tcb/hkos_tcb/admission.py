@@ -4,7 +4,7 @@ An effect is `reserved`, then `dispatched`, then `committed`, `not_applied` or `
 risk is held from the first step, and is given back only if it was not applied.
 """
 
-from typing import Any
+from typing import Any, get_args
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -32,6 +32,7 @@ BANS = {"deny_if", "confidential", "restored"}
 SPARE_SHARE = 16
 """A lease takes at most this part of what is left beyond its need, since a crash forfeits it."""
 
+IGNORED = set(get_args(ev.HotEvent | ev.LedgerEvent))
 
 Decision = ev.Reserved | ev.Repeated | ev.Held | Refusal
 
@@ -162,6 +163,8 @@ class Admission(Struct):
         return ev.Leased(limits, call.used, held), Grant(held, room[1], why)
 
     def apply(self, record: ev.Record) -> None:
+        if type(record.event) in IGNORED:
+            return
         self.holds.apply(record)
         match record.event:
             case ev.Booted(policy=policy) | ev.Reloaded(policy=policy):

@@ -7,9 +7,10 @@ record on disk names something that is not. An erased key is wiped last, so none
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import get_args
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec import json
@@ -28,7 +29,8 @@ from hkos_tcb.vault import SLOT_BYTES, Erased, Vault
 LINGER_S = 0.005
 """How long a record that nobody waits for may stay in memory."""
 SIGN_EVERY_S = 1.0
-FEW = 8
+FEW = 128
+KERNEL_EVENTS = set(get_args(ev.KernelEvent))
 
 
 class Audit:
@@ -46,25 +48,18 @@ class Audit:
         self._durable = self._chain.length, self._chain.head
         self._loop = asyncio.get_running_loop()
         self._due, self._unsigned, self._signing = asyncio.Event(), asyncio.Event(), asyncio.Lock()
-        self._disk = ThreadPoolExecutor(2)
+        self._disk, self._placed = ThreadPoolExecutor(2), self._loop.create_future()
+        self._placed.set_result(None)
         self._work = [
             asyncio.create_task(self._commit()),
             asyncio.create_task(self._keep_signing()),
         ]
 
-    async def append(self, call: core.Append) -> None:
-        match (record := call.record).event:
-            case ev.Booted() | ev.Reloaded() as event:
-                record = replace(record, event=replace(event, policy=_discreet(event.policy)))
-            case ev.Erased(slots=slots):
-                self.destroy(slots)
-            case ev.Retired():
-                self._vault.forget_payloads()
-                # Only whole files are retired, and a quiet kernel would never fill one.
-                self._chores += [partial(s.append, b"") for s in (self._log, self._vault.payloads)]
+    def append(self, call: core.Append) -> Awaitable[None]:
+        if type((record := call.record).event) in KERNEL_EVENTS:
+            record = replace(record, event=self._heed(record.event))
         self._place(record)
-        if call.durable:
-            await self._flushed()
+        return self._flushed() if call.durable else self._placed
 
     def destroy(self, slots: list[int]) -> None:
         for offset in self._vault.destroy(slots):
@@ -109,15 +104,29 @@ class Audit:
         await self.sign()
         return event.key
 
+    def _heed(self, event: ev.AnyEvent) -> ev.AnyEvent:
+        """Do what a record orders of the storage itself. Returns what is to be logged."""
+        match event:
+            case ev.Booted(policy=policy) | ev.Reloaded(policy=policy):
+                return replace(event, policy=_discreet(policy))
+            case ev.Erased(slots=slots):
+                self.destroy(slots)
+            case ev.Retired():
+                self._vault.forget_payloads()
+                # Only whole files are retired, and a quiet kernel would never fill one.
+                self._chores += [partial(s.append, b"") for s in (self._log, self._vault.payloads)]
+        return event
+
     def _place(self, record: ev.Record) -> None:
         if not self._lines:
             self._loop.call_later(LINGER_S, self._due.set)
         self._lines.append(self._chain.extend(json.encode(record)))
 
     def _flushed(self) -> asyncio.Future[None]:
-        self._waiting.append(self._loop.create_future())
-        self._due.set()
-        return self._waiting[-1]
+        if not self._waiting:
+            self._due.set()
+        self._waiting.append(waiter := self._loop.create_future())
+        return waiter
 
     async def _commit(self) -> None:
         while await self._due.wait():

@@ -6,6 +6,7 @@ for some of its parent's, each naming the one that it came from. Revoking walks 
 
 import hashlib
 from collections.abc import Iterator
+from typing import get_args
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -19,6 +20,8 @@ from hkos_tcb.invariant import invariant
 
 MAX_DEPTH = 32
 MAX_TASKS_PER_AGENT = 10_000
+IGNORED = set(get_args(ev.HotEvent | ev.LedgerEvent | ev.AdmissionEvent))
+"""Most records are these, and to match one against every case costs more than to log it."""
 
 
 def digest(key: str) -> str:
@@ -113,6 +116,8 @@ class Capabilities(Struct, dict=True):
         return ev.Tainted(self.subtree((task.ancestors or [task.id])[0]), sorted(labels))
 
     def apply(self, record: ev.Record) -> None:
+        if type(record.event) in IGNORED:
+            return
         match record.event:
             case ev.Booted(policy=policy) | ev.Reloaded(policy=policy):
                 self._adopt(policy)

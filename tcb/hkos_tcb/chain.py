@@ -64,7 +64,8 @@ class Chain(Struct):
     def extend(self, record: bytes) -> bytes:
         """The line that adds `record`."""
         line, self.head = self._next(record)
-        self.length, self.offset = self.length + 1, self.offset + len(line)
+        self.length += 1
+        self.offset += len(line)
         return line
 
     def follow(self, lines: Iterable[bytes], point: Checkpoint) -> Iterator[bytes]:

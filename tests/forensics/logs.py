@@ -5,8 +5,8 @@ from msgspec import json
 
 from hkos.abi import records as ev
 from hkos.home import Home
+from hkos.supervisor.founding import found
 from hkos_tcb import chain, snapshots
-from hkos_tcb.founding import found
 from hkos_tcb.store import Store
 from hkos_tcb.vault import Vault
 

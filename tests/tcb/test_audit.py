@@ -3,9 +3,9 @@ import asyncio
 from hkos.abi import core
 from hkos.abi import records as ev
 from hkos.home import Home
+from hkos.supervisor.founding import found
 from hkos_tcb import disk
 from hkos_tcb.audit import Audit
-from hkos_tcb.founding import found
 from hkos_tcb.store import Store
 
 

@@ -8,10 +8,10 @@ from hkos.abi import records as ev
 from hkos.abi.errors import Invalid
 from hkos.abi.policy import AgentRule, Policy
 from hkos.home import Home
+from hkos.supervisor.founding import found
 from hkos_tcb import chain, disk, snapshots
 from hkos_tcb.audit import Audit
 from hkos_tcb.chain import Corrupt
-from hkos_tcb.founding import found
 from hkos_tcb.store import Store
 from hkos_tcb.vault import Erased, Vault
 

@@ -1,6 +1,7 @@
 """The core taking durable records, beside a loop that does only what it must."""
 
 import asyncio
+import gc
 import os
 import tempfile
 import time
@@ -19,14 +20,14 @@ from hkos.abi import records as ev
 from hkos.home import Home
 from hkos.placement import MODES
 from hkos.router import Router
+from hkos.supervisor.founding import found
 from hkos_bench.report import Row
 from hkos_tcb.audit import Audit
-from hkos_tcb.founding import found
 from hkos_tcb.journal import Journal
 from hkos_tcb.snapshots import Snapshot
 from hkos_tcb.store import Store
 
-GROUPS = 1, 8, 64, 512
+GROUPS, HEADLINE = (1, 10, 100, 1000), 100
 ROUNDS, SYNCS = 7, 40
 
 
@@ -69,6 +70,7 @@ async def _core_s(home: Home, records: list[ev.Record], group: int) -> float:
         for record in waiting:
             await journal.commit(record)
 
+    gc.freeze()  # As a kernel process does once it has started.
     began, waiting = time.perf_counter(), iter(records)
     await asyncio.gather(*(caller(waiting) for _ in range(group)))
     return time.perf_counter() - began

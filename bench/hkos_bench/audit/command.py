@@ -35,7 +35,7 @@ AT_MOST = {"restart_s": 2.0, "why_s": 2.0}
 METHOD = (
     "append: callers in the core's process each commit a record of a write and wait for its sync;"
     " the floor chains, appends and syncs the same records, encoded beforehand, in groups of as"
-    " many. append_vs_floor is the lowest ratio of any group size. The large log is one task, run"
+    " many. append_vs_floor is the ratio for groups of 100. The large log is one task, run"
     " on a real kernel with a simulated model and copied under new names across a day: {mix}."
     " verify's floor hashes and decodes each record; its peak is of Python's heap. restart_s is"
     " hkos up, from launch until it serves, after a crash at the moment when the next snapshot was"
@@ -53,7 +53,9 @@ def run(options: Namespace) -> Report:
         groups = appending.measure(next(r for r, _ in sample if type(r.event) is ev.Wrote), folder)
         progress(f"writing {length:,} records")
         history.write(home, sample, length)
-        figures = {"append_vs_floor": min(float(row["ratio"] or 0) for row in groups)}
+        ratios = {row["group"]: float(row["ratio"] or 0) for row in groups}
+        figures = {"append_vs_floor": ratios[appending.HEADLINE]}
+        figures["append_vs_floor_lowest"] = min(ratios.values())
         figures |= {"records": length, "log_mb": Store(home).segments().size / 1e6}
         for stage in (_verifying, _indexing, _restarting, _asking):
             progress(stage.__name__.lstrip("_"))

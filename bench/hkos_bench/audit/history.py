@@ -17,8 +17,8 @@ from hkos.abi import core
 from hkos.abi import records as ev
 from hkos.home import Home
 from hkos.supervisor import scratch
+from hkos.supervisor.founding import found
 from hkos_tcb import chain, disk
-from hkos_tcb.founding import found
 from hkos_tcb.store import Store
 from hkos_tcb.vault import Vault
 from hkos_userland.forensics.reader import Reader

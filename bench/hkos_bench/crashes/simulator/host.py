@@ -15,6 +15,7 @@ from hkos.abi.errors import KernelError, Unavailable
 from hkos.home import Home
 from hkos.placement import CORE, MODES, Boot
 from hkos.router import Router
+from hkos.supervisor.founding import found
 from hkos_bench.crashes.simulator import standins
 from hkos_bench.crashes.simulator.bank import Bank
 from hkos_bench.crashes.simulator.clock import MS, US, Clock, Killed, Process
@@ -26,7 +27,6 @@ from hkos_fastpath.context.cache import Cache
 from hkos_fastpath.gate.gate import Gate
 from hkos_fastpath.gate.reloading import reload
 from hkos_tcb import boot as core_boot
-from hkos_tcb.founding import found
 
 R = TypeVar("R")
 
