@@ -1,5 +1,6 @@
 """Delivers a call to its service: directly within a process, and over a link between two."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -48,6 +49,15 @@ class Router:
         """Await the result at once: calls to one service then arrive in the order made."""
         link = self._links.get(call.service)
         return link.call(call) if link else self._handlers[type(call)](call)
+
+    async def after_core(self, handler: Handler, call: Call[Any]) -> Any:
+        """Serve `call` once the core's other processes have acted on all that this one told them.
+
+        A link keeps its order, so any answer shows that. They refuse `call`, which will do.
+        """
+        links = filter(None, map(self._links.get, CORE))
+        await asyncio.gather(*(link.call(call) for link in links), return_exceptions=True)
+        return await handler(call)
 
     def reaches(self, *services: str) -> bool:
         return all(self._links[service].up for service in services if service in self._links)

@@ -44,7 +44,7 @@ def present(home: Home) -> snapshots.Snapshot:
 
 
 def flush(home: Home) -> None:
-    """Returns once all that the core has recorded is on disk, and signed."""
+    """Returns once every record that the core has made or sealed for is on disk, and signed."""
     if status.read(home):
         operator.ask(home, core.Sign())
 

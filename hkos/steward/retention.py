@@ -10,7 +10,6 @@ Up to the note, a crash has changed nothing that matters. After it, the next rou
 """
 
 import re
-import time
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import chain, pairwise
@@ -21,7 +20,6 @@ from msgspec import Struct, json
 from hkos.abi import records as ev
 from hkos.home import Home
 from hkos.steward import ageing, archive, lineage, orders, snapshotting, sparse
-from hkos.supervisor import status
 from hkos_tcb import disk, snapshots
 from hkos_tcb.chain import Chain, Corrupt
 from hkos_tcb.store import Store
@@ -30,8 +28,6 @@ from hkos_userland.forensics.beginning import beginning
 
 SLICES = 8
 """A segment spans at most this part of the retention, so no record outstays it by much more."""
-SETTLE_S = 1
-"""A payload may have been sealed just before `Retired`, for a record that comes just after."""
 
 _SPAN = re.compile(rb'"\d+:(\d{1,19}):(\d{1,19}):[0-9a-f]{32}')
 """Where a reference points, in any JSON. Text that only looks like one can but keep more."""
@@ -98,9 +94,8 @@ def finish(home: Home) -> None:
 
 def _thin_payloads(home: Home, base: snapshots.Snapshot, before: int) -> None:
     """Any later state is the base's and the kept records', so these two name all that is needed."""
-    if status.read(home):
-        time.sleep(SETTLE_S)
-        orders.flush(home)
+    # No seal after `Retired` names an old payload. One from before has its record after this.
+    orders.flush(home)
     payloads = Vault(home).payloads
     ends = {start: end for start, end in pairwise(payloads.starts) if start < before}
     starts, limit = list(ends), max(ends.values(), default=0)

@@ -94,7 +94,7 @@ def within(timeout_s: float, work: Callable[[], T]) -> T:
     def run() -> None:
         try:
             outcome.set_result(work())
-        except Exception as error:  # noqa: BLE001 - it is raised in the caller
+        except BaseException as error:  # noqa: BLE001 - it is raised in the caller
             outcome.set_exception(error)
 
     (thread := threading.Thread(target=run, daemon=True)).start()

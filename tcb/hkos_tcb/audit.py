@@ -50,10 +50,7 @@ class Audit:
         self._due, self._unsigned, self._signing = asyncio.Event(), asyncio.Event(), asyncio.Lock()
         self._disk, self._placed = ThreadPoolExecutor(2), self._loop.create_future()
         self._placed.set_result(None)
-        self._work = [
-            asyncio.create_task(self._commit()),
-            asyncio.create_task(self._keep_signing()),
-        ]
+        self._work = [asyncio.create_task(work()) for work in (self._commit, self._keep_signing)]
 
     def append(self, call: core.Append) -> Awaitable[None]:
         if type((record := call.record).event) in KERNEL_EVENTS:

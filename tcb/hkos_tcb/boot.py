@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 from hkos.abi import core
@@ -52,8 +53,9 @@ async def start(boot: Boot, router: Router) -> AsyncIterator[None]:
         audit = Audit(home, store, may_block="gate" not in here)
         audit.destroy(erased)
         router.serve({core.Append: audit.append, core.Seal: audit.seal}, to=CORE)
-        router.serve({core.Unseal: audit.unseal, core.Sign: audit.sign}, to=CORE)
-        router.serve({core.Rotate: audit.rotate}, to=CORE)
+        router.serve({core.Unseal: audit.unseal, core.Rotate: audit.rotate}, to=CORE)
+        # So whatever was sealed before has its record by then, or will never have one.
+        router.serve({core.Sign: partial(router.after_core, audit.sign)}, to=CORE)
         router.serve({core.Notes: audit.notes}, to=[*CORE, "gate", "tools"])
         await journal.record(booted)
     else:

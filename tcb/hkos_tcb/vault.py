@@ -47,8 +47,7 @@ class Vault:
     def __init__(self, home: Home) -> None:
         self.keys, self.payloads = Segments(home.keys, ".keys"), Segments(home.payloads, ".sealed")
         self._keys_end, self._end = self.keys.size, self.payloads.size
-        self._new_keys: list[bytes] = []
-        self._new_payloads: list[bytes] = []
+        self._new_keys, self._new_payloads = list[bytes](), list[bytes]()
         # Each is a young and an old generation. They turn over only in `take`, so nothing is
         # forgotten before it is on disk.
         self._keys = ChainMap[int, _Key]({}, {})
@@ -125,10 +124,8 @@ class Vault:
 
     def _key(self, slot: int) -> _Key:
         young, old = self._keys.maps
-        key = (
-            young.get(slot) or old.get(slot) or _Key(self.keys.read(slot * SLOT_BYTES, SLOT_BYTES))
-        )
-        young[slot] = key
+        known = young.get(slot) or old.get(slot)
+        key = young[slot] = known or _Key(self.keys.read(slot * SLOT_BYTES, SLOT_BYTES))
         return key
 
 

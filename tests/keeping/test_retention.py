@@ -1,5 +1,8 @@
 import os
 import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import count
 from pathlib import Path
 
@@ -8,10 +11,12 @@ import pytest
 import hkos
 from hkos.abi.records import Refused
 from hkos.home import Home
-from hkos.steward import ageing, orders, snapshotting
+from hkos.steward import ageing, archive, orders, snapshotting
 from hkos.steward.__main__ import tend
+from hkos.supervisor import status
 from hkos_policies.schema import Audit
 from hkos_userland.forensics.verification import verify
+from tests.forensics.logs import Log
 from tests.keeping.rig import CLERK, events, lines, readable, reconfigure, references, refused
 from tests.kernel import eventually
 
@@ -91,6 +96,36 @@ def test_the_steward_snapshots_indexes_and_retires_unasked(boot):
     assert not (kernel.home / f"audit/{0:016}.log").exists()
     with hkos.connect(key=kernel.key("clerk")) as task:
         assert task.mem_read("note") == "kept"
+
+
+def test_a_payload_stays_whose_record_is_stalled_on_its_way(boot):
+    kernel = boot(CLERK, "micro")
+    home, pids = Home(kernel.home), kernel.pids()
+    with hkos.connect(key=kernel.key("clerk")) as task, ThreadPoolExecutor() as pool:
+        task.mem_write("note", "twice")
+        task.mem_write("note", "between")
+        os.kill(pids["audit"], signal.SIGSTOP)
+        writing = pool.submit(task.mem_write, "note", "twice")
+        time.sleep(0.2)  # For the ledger to ask for a seal, which will name the first copy.
+        os.kill(pids["ledger"], signal.SIGSTOP)
+        os.kill(pids["audit"], signal.SIGCONT)
+        wait([retiring := pool.submit(tend, home, Audit(retention=1e-6))], timeout=2)
+        os.kill(pids["ledger"], signal.SIGCONT)
+        writing.result()
+        assert retiring.result() == []
+        assert not (home.audit / f"{0:016}.log").exists()
+    assert verify(home, payloads=True).payloads
+
+
+def test_a_hung_archive_is_given_up_on_and_keeps_no_lock(tmp_path, monkeypatch):
+    (log := Log(tmp_path / "home")).add(Refused("call", "x", "Denied"))
+    (cold := tmp_path / "cold/audit").mkdir(parents=True)
+    os.mkfifo(cold / f"{0:016}.log")  # To open it is to hang.
+    monkeypatch.setattr(archive, "FILE_S", 0.1)
+    (trouble,) = tend(log.home, Audit(retention=1e-6, archive=str(cold.parent)))
+    assert "gave no answer in 0.1 s" in trouble
+    assert lines(log.home.root)[0]["seq"] == 1
+    assert status.is_free(log.home, "steward")
 
 
 class Crash(BaseException):

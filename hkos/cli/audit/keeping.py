@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from hkos import operator
@@ -14,6 +15,7 @@ from hkos.cli import configuration
 from hkos.cli.output import inert, print_json
 from hkos.home import Home
 from hkos.steward import ageing, erasure, orders, retention, snapshotting
+from hkos.steward.archive import LOOK_S, within
 from hkos.supervisor import status, upkeep, witnesses
 from hkos_policies.amounts import duration_ns
 from hkos_policies.problems import ConfigError, at
@@ -72,7 +74,7 @@ def archive(options: Namespace) -> None:
         ageing.close_segments(home, age_ns)
         if length := ageing.due(home, age_ns):
             if folder:
-                witnesses.prepare(folder, home)
+                within(LOOK_S, folder, partial(witnesses.prepare, folder, home))
             elif options.older_than:
                 warning = f"There is no archive, so records up to {length} will be gone for good."
                 confirm(options, [warning], "Remove them?")
