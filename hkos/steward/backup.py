@@ -37,7 +37,8 @@ class Manifest(Struct, frozen=True):
 def write(home: Home, file: IO[bytes]) -> Manifest:
     """The caller is `orders.alone`. A log that could not be restored is refused."""
     orders.flush(home)
-    manifest = Manifest(FORMAT, time.time_ns(), str(home.root), verify(home).records)
+    records = verify(home, any_key=True).records
+    manifest = Manifest(FORMAT, time.time_ns(), str(home.root), records)
     with (
         gzip.GzipFile("", "wb", compresslevel=1, fileobj=file) as packed,
         tarfile.open(fileobj=packed, mode="w", copybufsize=sparse.CHUNK_BYTES) as tar,  # type: ignore[call-overload]

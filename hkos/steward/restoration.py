@@ -117,9 +117,9 @@ def _verify(unpacked: Home) -> str:
     except (OSError, ValueError, Corrupt):
         raise Corrupt("it lacks the keys that its log was written with") from None
     try:
-        verify(unpacked, payloads=True)
+        verify(unpacked, payloads=True, any_key=True)
     except Corrupt as damage:
-        verify(unpacked)
+        verify(unpacked, any_key=True)
         return str(damage)
     return ""
 

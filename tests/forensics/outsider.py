@@ -39,6 +39,7 @@ def verify(folder, keys):
     offset = int(files[0].stem) if files else 0
     seq, head, start, seal = beginning(folder, offset) if offset else (0, bytes(32), 0, None)
     base, retired, heads, torn = seq, 0, {seq: head.hex()}, False
+    later = []
     for file in files:
         require(int(file.stem) == offset)
         for line in re.findall(rb"[^\n]*\n|[^\n]+", file.read_bytes()):
@@ -53,13 +54,14 @@ def verify(folder, keys):
             seq, (head, event) = seq + 1, found
             heads[seq] = head.hex()
             if event["type"] == "Rotated":
-                keys += [event["key"]] * signed_by(
-                    keys, "key", 0, event["key"], event["endorsement"]
-                )
+                endorsed = signed_by(keys[-1:], "key", 0, event["key"], event["endorsement"])
+                keys += [event["key"]] * (endorsed and event["key"] not in keys)
+                later += [event["key"]] * (seq > point["length"])
             if event["type"] == "Retired" and seq <= point["length"]:
                 retired = max(retired, event["length"])
     require(heads.get(point["length"]) == point["head"])
-    require(signed_by(keys, "checkpoint", point["length"], point["head"], point["signature"]))
+    current = [key for key in keys if key not in later][-1:]
+    require(signed_by(current, "checkpoint", point["length"], point["head"], point["signature"]))
     require(not seal or signed_by(keys, "snapshot", base, seal["head"], seal["signature"]))
     require(retired >= base)
     return base + 1, seq

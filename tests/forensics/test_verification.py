@@ -125,6 +125,28 @@ def test_an_older_key_is_followed_only_through_endorsements(log):
     assert "not signed by this log's key" in verdict(log)
 
 
+def test_a_key_that_was_rotated_out_signs_nothing_new(log):
+    shutil.copy(log.store.witness, early := log.home.root / "early.json")
+    stolen = log.store.signing_key.read_bytes()
+    rotation = log.rotate()
+    assert verify(log.home, early).unsigned == 1
+    log.store.signing_key.write_bytes(stolen)
+    later = log.add(ev.Stopped())
+    assert "rotated out" in verdict(log)
+    assert verify(log.home, any_key=True).records == 6
+
+    # It cannot name another heir. That is also how a rotation that was cut off is made good.
+    heir = log.rotate()
+    assert "not signed by this log's key" in verdict(log)
+    assert verify(log.home).records == 7
+
+    for path in (rotation, later, heir):
+        path.unlink()
+    shutil.copy(early, log.store.witness)
+    with pytest.raises(Corrupt, match="rotated out"):
+        verify(log.home)
+
+
 def test_a_log_may_begin_at_a_snapshot_only_if_a_signed_record_retires_the_rest(log):
     snapshot = log.behead()
     assert "no record retires them" in verdict(log)

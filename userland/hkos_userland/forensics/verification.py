@@ -69,8 +69,12 @@ def verify(
     payloads: bool = False,
     archive: Path | None = None,
     others: Mapping[str, Checkpoint] = {},
+    any_key: bool = False,
 ) -> Verified:
-    """Raises `Corrupt`, naming the first record that is wrong. `others` are further witnesses."""
+    """Raises `Corrupt`, naming the first record that is wrong. `others` are further witnesses.
+
+    With `any_key`, one that was rotated out may sign, as it does after a rotation was cut off.
+    """
     store = Store(home, witness, key)
     # The checkpoints first: a live log only grows past them.
     points = {str(store.witness): _checkpoint(store.witness)}
@@ -102,6 +106,8 @@ def verify(
 
     for name, point in points.items():
         check.signature(point, "checkpoint", name)
+    if not any_key:
+        check.signer({name: point for name, point in points.items() if point.length == signed})
     if snapshot:
         check.snapshot(snapshot, base)
     check.erasures()
@@ -145,6 +151,8 @@ class _Pass:
         self.vault: vault.Vault | None = None
         self.rotations = self.opened = self.erased = 0
         self._keys, self._retired = keys, 0
+        self._pending: set[str] = set()
+        """Keys that take over only after the newest checkpoint."""
         self._unexplained: dict[int, int] = {}
         """Destroyed slots that no record has named yet, with a record that needs each."""
         self._named: set[int] = set()
@@ -167,6 +175,18 @@ class _Pass:
         except Corrupt as error:
             raise Corrupt(f"{name}: {error}") from None
 
+    def signer(self, newest: Mapping[str, Checkpoint]) -> None:
+        """Older checkpoints need no such check, since the newest vouches for all before it."""
+        current = [key for key in self._keys if key not in self._pending][-1:] or self._keys
+        for point in newest.values():
+            with suppress(Corrupt):
+                check_signature(current, point)
+                return
+        raise Corrupt(
+            f"{min(newest)} is signed by a key that was rotated out. If a crash cut that rotation"
+            " off, run hkos audit rotate again; if not, someone else has used the old key"
+        )
+
     def snapshot(self, path: Path, length: int) -> None:
         with path.open("rb") as file, suppress(DecodeError):
             seal = json.decode(file.readline(), type=Checkpoint)
@@ -183,11 +203,15 @@ class _Pass:
 
     def _heed(self, event: ev.AnyEvent, signed: bool) -> None:
         match event:
-            case ev.Rotated(key=key, endorsement=signature) if key not in self._keys:
-                with suppress(Corrupt):  # It may be from before the key that was given.
-                    check_signature(self._keys, Checkpoint(ev.FORMAT, 0, key, signature), "key")
-                    self._keys.append(key)
-                    self.rotations += 1
+            case ev.Rotated(key=key, endorsement=signature):
+                if not signed:
+                    self._pending.add(key)
+                if key not in self._keys:
+                    word = Checkpoint(ev.FORMAT, 0, key, signature)
+                    with suppress(Corrupt):  # It may be from before the key that was given.
+                        check_signature(self._keys[-1:], word, "key")
+                        self._keys.append(key)
+                        self.rotations += 1
             case ev.Retired(length=length) if signed:  # Anyone can add a record that is not.
                 self._retired = max(self._retired, length)
             case ev.Erased(slots=slots) if self.vault:
