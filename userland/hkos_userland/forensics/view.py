@@ -99,8 +99,13 @@ class View:
 
     def memory(self, prefix: str) -> Iterator[tuple[str, Entry, Any]]:
         """Each key with its value. A user has those whose last write is theirs to see."""
-        entries, seen = self._state.ledger.entries, set()
+        entries, seen = dict(self._state.ledger.entries), set()
         if not self.viewer.operator:
+            # No record is left to say whose a retired write was, so the key's domain decides.
+            for key, old in self._source.state(0).ledger.entries.items():
+                if entries.get(key) == old and self.viewer.sees(key.partition("/")[0]):
+                    entries[key] = replace(old, writer="")
+                    seen.add(old.version)
             for _, record in self.records(Selection(last=self._at, kinds=("Wrote", "Restored"))):
                 match record.event:
                     case ev.Wrote(version=version):
