@@ -49,12 +49,8 @@ class Tape:
         """Of children, which are told apart by nothing else."""
         self.ending = ""
         self._found: dict[tuple[str, str], Step] = {}
-        seen = set()
         for seq, record in records:
-            # After a restart of the core, a hot record may be there twice.
-            if (mark := (record.call, record.at_ns, type(record.event))) not in seen:
-                seen.add(mark)
-                self._take(seq, record)
+            self._take(seq, record)
 
         self.steps: list[Step] = []
         """The calls that the program must make, in the order in which they entered the gate."""

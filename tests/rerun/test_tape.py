@@ -10,6 +10,7 @@ from hkos.abi.errors import OverBudget
 from hkos.rerun.player import Player
 from hkos.rerun.steps import Call
 from hkos.rerun.tape import Tape
+from hkos_userland.forensics.repeats import once
 
 
 def tape(*entries):
@@ -21,7 +22,7 @@ def tape(*entries):
         records.append(
             (seq, ev.Record(at_ns, event, f"c-0123456789{call:x}", "t-1", sealed=sealed))
         )
-    return Tape(["t-1"], records, plain, {})
+    return Tape(["t-1"], once(records), plain, {})
 
 
 def lookup(call, at_ns, order):

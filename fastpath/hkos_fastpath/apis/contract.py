@@ -16,6 +16,7 @@ from msgspec import Raw, Struct
 
 from hkos.abi.chat import Prompt, Reply, ToolCall
 from hkos_fastpath.inference.backend import Progress
+from hkos_fastpath.provenance.history import system_in
 
 Judge = Callable[[ToolCall], Awaitable[str | None]]
 """Gives the sentence that refuses a call, or None if the agent may have it. Allowing may charge a
@@ -42,8 +43,7 @@ class Request(Struct):
 
     @property
     def system(self) -> Raw | None:
-        """The system prompt, in an API that keeps it apart from the history."""
-        return self.fields.get("system") or self.fields.get("instructions")
+        return system_in(self.fields)
 
 
 class Relay(Protocol):

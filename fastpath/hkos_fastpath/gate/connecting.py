@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 from msgspec import json
 
-from hkos.abi.errors import Denied, KernelError
+from hkos.abi.errors import KernelError
 from hkos.abi.records import Connected, Disconnected, Refused
-from hkos.abi.tasks import CONFIDENTIAL, UNTRUSTED, Task
+from hkos.abi.tasks import UNTRUSTED, Task
 from hkos_fastpath.gate.entered import Entered
 from hkos_fastpath.gate.gate import Gate
 from hkos_fastpath.gate.sessions import Session
 from hkos_fastpath.proxy.proxy import Proxy
+from hkos_fastpath.proxy.verdicts import listed
 
 
 class Connecting:
@@ -56,9 +57,7 @@ class _Patron:
 
     def hosts(self) -> list[str]:
         self.task = self.gate.table.get(self.task.id)
-        if CONFIDENTIAL in self.task.labels:
-            raise Denied(f"task {self.task.id} has seen confidential content, so it has no network")
-        return [held.resource for held in self.task.capabilities if held.right == "connect"]
+        return listed(self.task)
 
     async def opening(self, host: str, port: int, addresses: list[str]) -> None:
         try:

@@ -1,9 +1,9 @@
 """Who said what in a conversation, in the form of any model API."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from msgspec import DecodeError, Struct, json
+from msgspec import DecodeError, Raw, Struct, json
 
 MAX_WAITING = 256
 LATE = "\0"
@@ -38,6 +38,11 @@ def read_item(item: bytes, waiting: Waiting) -> Iterator[Seen]:
             yield from _message(message, waiting)
         case _:
             yield Seen("foreign", item.decode(errors="replace"))
+
+
+def system_in(fields: Mapping[str, Raw]) -> Raw | None:
+    """The system prompt of a request, in an API that keeps it apart from the history."""
+    return fields.get("system") or fields.get("instructions")
 
 
 def read_system(system: bytes) -> Iterator[Seen]:

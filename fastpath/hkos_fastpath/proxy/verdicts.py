@@ -10,6 +10,7 @@ from ipaddress import IPv4Address, ip_network
 from msgspec import Struct
 
 from hkos.abi.errors import Denied
+from hkos.abi.tasks import CONFIDENTIAL, Task
 from hkos_policies.hosts import WEB_PORTS, Address, Network, parse, reserved, spell
 
 _NAT64 = ip_network("64:ff9b::/96")
@@ -68,6 +69,13 @@ class Allowance(Struct, frozen=True):
     def _advice(self, host: str | Address, port: int) -> str:
         entry = spell(host, None if port in WEB_PORTS else port)
         return f'add "{entry}" to hosts under {self.section}'
+
+
+def listed(task: Task) -> list[str]:
+    """The entries of its allowance. Raises Denied if it may have none."""
+    if CONFIDENTIAL in task.labels:
+        raise Denied(f"task {task.id} has seen confidential content, so it has no network")
+    return [held.resource for held in task.capabilities if held.right == "connect"]
 
 
 def _is_own(address: Address, own: Sequence[Network]) -> bool:

@@ -7,6 +7,9 @@ from msgspec.structs import replace
 
 from hkos.abi import records as ev
 from hkos.abi.errors import Invalid
+from hkos_userland.forensics import family
+from hkos_userland.forensics.causes.lookups import version_of
+from hkos_userland.forensics.repeats import once
 from hkos_userland.forensics.selection import Numbered, Selection
 from hkos_userland.forensics.source import Gone
 from hkos_userland.forensics.view import View
@@ -17,9 +20,9 @@ _UNSEEN = "unseen"
 
 class Recording(Struct, frozen=True):
     records: list[Numbered]
-    """Of the tasks and their children. One whose answer lies in another record has borrowed it:
-    a `Read` its `value` and labels, a `Repeated` its `result` and `tool`, and a `Restored` its
-    `state`."""
+    """Of the tasks and their children, each once. One whose answer lies in another record has
+    borrowed it: a `Read` its `value` and labels, a `Repeated` its `result` and `tool`, and a
+    `Restored` its `state`."""
     plain: dict[str, bytes]
     gone: dict[str, str]
     """What became of the payloads that are not in `plain`."""
@@ -35,14 +38,9 @@ def recording(view: View, roots: list[str]) -> Recording:
         raise Invalid(
             f"one program is one agent, and these tasks are {first.agent}'s and {min(others)}'s"
         )
-    starts = Selection(first=min(n for n, _ in firsts), agent=first.agent, kinds=("TaskStarted",))
-    children = [
-        record.task
-        for _, record in view.records(starts)
-        if isinstance(record.event, ev.TaskStarted) and set(roots) & {*record.event.task.ancestors}
-    ]
+    children = set[str]().union(*(family.descendants(view, root, first.agent) for root in roots))
     lender = _Lender(view, found.plain)
-    for number, record in list(view.records(Selection(tasks=(*roots, *children)))):
+    for number, record in list(once(view.records(Selection(tasks=(*roots, *children))))):
         found.records.append((number, whole := lender.complete(number, record)))
         for reference in (each for parts in whole.sealed.values() for each in parts):
             if reference not in found.plain and reference not in found.gone:
@@ -108,5 +106,5 @@ class _Lender:
         return [
             seq
             for seq, record in self._view.records(Selection(key=key, kinds=("Restored",)))
-            if isinstance(record.event, ev.Restored) and record.event.versions[key] == version
+            if version_of(record, key) == version
         ]

@@ -13,15 +13,16 @@ from hkos.abi.errors import Invalid
 from hkos_userland.forensics import causes
 from hkos_userland.forensics.bundle import Bundle, claims
 from hkos_userland.forensics.bundle.trees import is_task
+from hkos_userland.forensics.causes.graph import APPLIED
 from hkos_userland.forensics.reader import Reader
-from hkos_userland.forensics.selection import Selection, verdict_of
+from hkos_userland.forensics.repeats import once
+from hkos_userland.forensics.selection import Numbered, Selection, verdict_of
 from hkos_userland.forensics.source import Missing
 from hkos_userland.forensics.timeline import describe
 from hkos_userland.forensics.view import View
 
 MAX_RECORDS = 20_000
 MAX_PAYLOAD_CHARS, MAX_CHARS = 20_000, 50_000_000
-APPLIED = ("committed", "released", "in_doubt")
 
 
 class Payload(Struct, frozen=True):
@@ -67,7 +68,7 @@ def gather(view: View, subjects: list[str], selection: Selection) -> Facts:
         if (chars := chars + sum(len(each.text) for each in payloads)) > MAX_CHARS:
             raise _too_much(f"{MAX_CHARS // 10**6} million characters of payloads")
         rows.append(Row(seq, record, describe(record, view.payloads), payloads))
-    return Facts(subjects, _integrity(view), _count(rows), graphs, rows)
+    return Facts(subjects, _integrity(view), _count(records), graphs, rows)
 
 
 def _too_much(limit: str) -> Invalid:
@@ -100,9 +101,9 @@ def _payload(name: str, value: Any) -> Payload:
     return Payload(name, text[:MAX_PAYLOAD_CHARS], remark)
 
 
-def _count(rows: list[Row]) -> dict[str, int]:
+def _count(records: list[Numbered]) -> dict[str, int]:
     counts, prices, applied = Counter[str](), {}, {}
-    for record in (row.record for row in rows):
+    for _, record in once(records):
         counts[verdict_of(record.event) or ""] += 1
         match record.event:
             case ev.Reserved(risk=risk):

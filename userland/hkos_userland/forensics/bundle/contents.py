@@ -5,6 +5,7 @@ from typing import Any
 
 from hkos.abi import records as ev
 from hkos_tcb.snapshots import Snapshot
+from hkos_userland.forensics.causes.lookups import WRITES, version_of
 from hkos_userland.forensics.selection import Numbered, Selection
 from hkos_userland.forensics.source import Source
 
@@ -57,8 +58,8 @@ class Contents:
             if isinstance(event, ev.Read) and event.version:
                 wanted.setdefault(event.key, set()).add(event.version)
         for key, versions in wanted.items():
-            for seq, record in self._find(key=key, kinds=("Wrote", "Restored")):
-                if _version(record.event, key) in versions:
+            for seq, record in self._find(key=key, kinds=WRITES):
+                if version_of(record, key) in versions:
                     self.records[seq] = record
         # Which values come back depends on every write to the agent's own memory since.
         restores = (each for each in self.records.items() if isinstance(each[1].event, ev.Restored))
@@ -132,12 +133,6 @@ def levels_of(event: ev.AnyEvent) -> Iterable[str]:
 
 def _outlives_its_task(event: ev.AnyEvent) -> bool:
     return not isinstance(event, ev.Reserved) or bool(event.key or event.approval)
-
-
-def _version(event: ev.AnyEvent, key: str) -> int | None:
-    if isinstance(event, ev.Restored):
-        return event.versions[key]
-    return event.version if isinstance(event, ev.Wrote) else None
 
 
 def _is_shared(record: ev.Record) -> bool:

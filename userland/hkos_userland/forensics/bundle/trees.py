@@ -2,28 +2,21 @@
 
 from contextlib import suppress
 
-from msgspec.structs import replace
-
-from hkos.abi import records as ev
 from hkos.abi.errors import Invalid
 from hkos.abi.tasks import Task
-from hkos_userland.forensics import causes
+from hkos_userland.forensics import causes, family
+from hkos_userland.forensics.causes.subjects import NUMBERED
 from hkos_userland.forensics.selection import Selection
 from hkos_userland.forensics.view import View
 
 
 def tasks_behind(view: View, subjects: list[str]) -> set[str]:
     found = set[str]().union(*(_named(view, subject) for subject in subjects))
-    started = [*_earlier(view), *_started(view, Selection(tasks=tuple(found)))]
-    roots = {(task.ancestors or [task.id])[0]: task for task in started if task.id in found}
-    for root, member in roots.items():
-        # No index leads from a task to its children, but they start while their root lives.
-        bounds = view.records(Selection(tasks=(root,), kinds=("TaskStarted", "TaskEnded")))
-        at = {type(record.event): seq for seq, record in bounds}
-        life = Selection(first=at.get(ev.TaskStarted), last=at.get(ev.TaskEnded))
-        started += _started(view, replace(life, agent=member.agent))
-    below = (task.id for task in started if task.ancestors and task.ancestors[0] in roots)
-    return found.union(roots, below)
+    starts, earlier = Selection(tasks=tuple(found), kinds=("TaskStarted",)), _earlier(view)
+    named = (task for task in (*earlier, *family.started(view.records(starts))) if task.id in found)
+    for root, agent in {(task.ancestors or [task.id])[0]: task.agent for task in named}.items():
+        found |= {root} | family.descendants(view, root, agent) | family.below(root, earlier)
+    return found
 
 
 def _earlier(view: View) -> list[Task]:
@@ -32,19 +25,17 @@ def _earlier(view: View) -> list[Task]:
     return list(source.state(0).capabilities.tasks.values()) if source and source.retired() else []
 
 
-def _started(view: View, among: Selection) -> list[Task]:
-    events = (record.event for _, record in view.records(replace(among, kinds=("TaskStarted",))))
-    return [event.task for event in events if isinstance(event, ev.TaskStarted)]
-
-
 def is_task(view: View, subject: str) -> bool:
-    return not _is_number(subject) and any(view.records(Selection(tasks=(subject,))))
+    return not NUMBERED.fullmatch(subject) and any(view.records(Selection(tasks=(subject,))))
 
 
 def _named(view: View, subject: str) -> set[str]:
     if subject and is_task(view, subject):
         return {subject}
-    number = int(subject) if _is_number(subject) else None
+    numbered = NUMBERED.fullmatch(subject)
+    if numbered and numbered[2]:
+        return causes.incident(view, subject)
+    number = int(numbered[1]) if numbered else None
     where = Selection(calls=(subject,)) if number is None else Selection(first=number, last=number)
     if not (subject and (records := [record for _, record in view.records(where)])):
         raise Invalid(f'there is no record, call or task "{subject}"; see hkos audit log')
@@ -54,7 +45,3 @@ def _named(view: View, subject: str) -> set[str]:
     with suppress(Invalid):  # Such as a task's end, which has no causes to follow.
         tasks |= causes.incident(view, subject)
     return tasks
-
-
-def _is_number(subject: str) -> bool:
-    return subject.isdecimal() and len(subject) < 19

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from hkos_userland.forensics.causes.backward import MAX_ARGUMENTS, draw
 from hkos_userland.forensics.causes.content import Value, arguments
-from hkos_userland.forensics.causes.graph import Graph, Link, Trail
+from hkos_userland.forensics.causes.graph import APPLIED, Graph, Link, Trail
 from hkos_userland.forensics.causes.inquiry import POOL_NS, Inquiry
 from hkos_userland.forensics.causes.lookups import WRITES, version_of
 from hkos_userland.forensics.causes.moments import CALLS, INPUTS, Moment, moments
@@ -23,7 +23,6 @@ from hkos_userland.forensics.view import View
 
 MAX_STEPS = 20_000
 BATCH = 2000
-APPLIED = ("committed", "released", "in_doubt", "dispatched")
 TOOL_CALLS = ("Reserved", "Held", "Refused", "Invoked", "Repeated")
 
 

@@ -30,6 +30,9 @@ Kind = Literal[
 SOURCES: tuple[Kind, ...] = ("result", "message", "goal")
 """Where content comes into the kernel's sight."""
 
+APPLIED = ("committed", "released", "in_doubt", "dispatched")
+"""The outcomes of an effect that has, or may have, happened."""
+
 Gone = Literal["", "erased", "retired", "absent"]
 """`absent` is in the log, but not in this bundle or not for this viewer."""
 
@@ -120,6 +123,8 @@ class Authority(Struct, frozen=True):
     """The record that put the policy in force."""
     explanation: Explanation | None
     rulings: list[Ruling]
+    refusal: str = ""
+    """What the caller was told, if it was refused."""
 
 
 class Graph(Struct, frozen=True):

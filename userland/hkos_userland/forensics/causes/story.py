@@ -2,17 +2,20 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from msgspec import json
 from msgspec.structs import replace
 
 from hkos.abi import records as ev
 from hkos_fastpath.provenance import history
+from hkos_userland.forensics import family
 from hkos_userland.forensics.causes.content import text_of
 from hkos_userland.forensics.causes.lookups import Lookups
 from hkos_userland.forensics.causes.moments import KINDS, Moment, moments, part, tool_called
+from hkos_userland.forensics.prompts import system_prompt
+from hkos_userland.forensics.repeats import once
 from hkos_userland.forensics.selection import Numbered, Selection, tool_of
 from hkos_userland.forensics.source import Gone, Missing
 
@@ -36,7 +39,7 @@ class Story:
         self.headless = bool(not start and log.view.retired())
         """Whether its first records may have been retired."""
         whole = Selection(tasks=self._tasks(record, start), kinds=KINDS)
-        records = self._around(whole, None)
+        records = self._around(whole)
         self._last = records[-1][0] if records else seq
         self.moments = sorted(self._moments(records), key=lambda moment: moment.order)
         self._by_id = {moment.id: moment for moment in self.moments}
@@ -78,17 +81,12 @@ class Story:
     def _tasks(self, record: ev.Record, start: Numbered | None) -> tuple[str, ...]:
         tasks = set(self._log.lineage(record.task))
         if start:
-            ends = Selection(tasks=(self.root,), kinds=("TaskEnded",), first=start[0])
-            end = next((seq for seq, _ in self._log.view.records(ends)), None)
-            starts = Selection(agent=record.agent, kinds=("TaskStarted",), first=start[0])
-            for _, other in self._around(starts, end):
-                assert isinstance(other.event, ev.TaskStarted)
-                if other.event.task.ancestors[:1] == [self.root]:
-                    tasks.add(other.task)
+            starts = family.starts_during(self._log.view, self.root, record.agent)
+            tasks |= family.below(self.root, family.started(self._around(starts)))
         return tuple(tasks)
 
-    def _around(self, selection: Selection, last: int | None) -> list[Numbered]:
-        onward = replace(selection, first=self._anchor + 1, last=last)
+    def _around(self, selection: Selection) -> list[Numbered]:
+        onward = replace(selection, first=self._anchor + 1)
         earlier = [*islice(self._log.back(selection, self._anchor), BEHIND + 1)]
         later = [*islice(self._log.view.records(onward), self._ahead + 1)]
         self.cut_behind |= len(earlier) > BEHIND
@@ -103,13 +101,9 @@ class Story:
         for _, record in records:
             if "." in record.call:
                 first_call_ns.setdefault(record.call.partition(".")[0], record.at_ns)
-        taken = set()
-        for seq, record in records:
-            # A core that restarts is sent the hot records again.
-            same = record.call, record.at_ns, type(record.event)
-            if same in taken or (isinstance(record.event, ev.Prompted) and record.call in answered):
+        for seq, record in once(records):
+            if isinstance(record.event, ev.Prompted) and record.call in answered:
                 continue
-            taken.add(same)
             for moment in moments(self._log, seq, record):
                 if moment.kind == "reply":
                     moment.at_ns = min(moment.at_ns, first_call_ns.get(record.call, moment.at_ns))
@@ -119,11 +113,9 @@ class Story:
 
     def _said(self, record: ev.Record) -> Iterator[history.Seen | Missing]:
         view = self._log.view
-        options = part(self._log, record, "options")
-        if isinstance(options, dict) and (
-            system := options.get("system") or options.get("instructions")
-        ):
-            yield from history.read_system(json.encode(system))
+        with suppress(Gone):
+            if system := system_prompt(record, view.plain):
+                yield from history.read_system(system)
         chain = 0
         waiting: history.Waiting = []
         for reference in record.sealed.get("prompt", ()):

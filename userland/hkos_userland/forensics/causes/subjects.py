@@ -7,14 +7,14 @@ from hkos.abi.errors import Invalid
 from hkos_userland.forensics.causes.inquiry import Inquiry
 from hkos_userland.forensics.causes.moments import Moment, moments
 from hkos_userland.forensics.causes.story import RESULT
-from hkos_userland.forensics.selection import Numbered
+from hkos_userland.forensics.selection import Numbered, Selection
 
-_NUMBER = re.compile(r"([0-9]{1,18})(?::(args|[0-9]{1,9}))?")
+NUMBERED = re.compile(r"([0-9]{1,18})(?::(args|[0-9]{1,9}))?")
 
 
 def subject(inquiry: Inquiry, name: str, *, forward: bool) -> Moment:
     """Of a call to a tool, that is what it was asked or, going forward, what it answered."""
-    log, number = inquiry.log, _NUMBER.fullmatch(name)
+    log, number = inquiry.log, NUMBERED.fullmatch(name)
     if not number:
         records = log.of_call(name)
     elif found := log.numbered(int(number[1])):
@@ -80,6 +80,8 @@ def _answer(inquiry: Inquiry, call: Moment) -> Moment | None:
 
 def _unknown(inquiry: Inquiry, name: str) -> str:
     view = inquiry.log.view
+    if name and any(view.records(Selection(tasks=(name,)))):
+        return f"{name} is a task; name one of its records, from hkos audit log --task {name}"
     where = "this bundle" if not view.whole else "the log" if view.viewer.operator else "your view"
     retired = " (its oldest records are retired)" if view.retired() else ""
-    return f"{where}{retired} has no record {name}; give a number or a call id from hkos audit log"
+    return f'{where}{retired} has no record "{name}"; see hkos audit log for its number'

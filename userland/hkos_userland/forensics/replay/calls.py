@@ -1,7 +1,6 @@
 """What each record says was asked, and what the answer was."""
 
 import re
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import StrEnum
@@ -14,13 +13,12 @@ from hkos.abi import records as ev
 from hkos.abi.errors import Invalid, Refusal
 from hkos.abi.tasks import Labels
 from hkos_policies.hosts import spell
+from hkos_userland.forensics.repeats import Recent, once
 from hkos_userland.forensics.source import Gone, Missing, Source
 
 Ruling = ev.Reserved | ev.Repeated | ev.Held | ev.TaskStarted | ev.Restored | Refusal | None
 """None allows a call, with nothing to charge or remember."""
 
-RECENT = 100_000
-"""More records than the gate can have waiting for the core."""
 JUDGED = ("call", "infer", "read", "write", "connect")
 
 _TASK = re.compile(r"task (t-\w+) ")
@@ -75,7 +73,7 @@ class Call(Struct):
 class Calls:
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._allowed = OrderedDict[object, None]()
+        self._allowed = Recent()
         self._keyed: dict[str, ev.Reserved] = {}
         self._fingerprints: dict[str, str] = {}
         """Of calls that were held or keyed, by their digests."""
@@ -84,13 +82,7 @@ class Calls:
 
     def __iter__(self) -> Iterator[tuple[int, ev.Record, Call | None]]:
         """Every record, once, with the call that it gives the verdict on."""
-        noted = OrderedDict[object, None]()
-        for seq, record in self._source.records():
-            if isinstance(record.event, ev.HotEvent):
-                # The gate sends again what a dying core did not acknowledge.
-                if (mark := (record.call, record.at_ns, type(record.event))) in noted:
-                    continue
-                _remember(noted, mark)
+        for seq, record in once(self._source.records()):
             yield seq, record, self._read(seq, record)
 
     def _read(self, seq: int, record: ev.Record) -> Call | None:
@@ -108,7 +100,7 @@ class Calls:
                 first = self._keyed.get(effect)
                 return self._admitted(call("call", first.tool if first else "", event), first)
             case ev.Invoked() | ev.Passed() if record.call not in self._allowed:
-                _remember(self._allowed, record.call)
+                self._allowed.add(record.call)
                 found = call("call", event.tool, None, getattr(event, "took_ms", 0))
                 found.agents_own = isinstance(event, ev.Passed)
                 return self._with_args(found)
@@ -139,7 +131,7 @@ class Calls:
         call.untraced = "provenance" in terms.concerns
         if isinstance(terms, ev.Reserved):
             call.key, call.joins = terms.key, terms.joins
-            _remember(self._allowed, call.record.call)
+            self._allowed.add(call.record.call)
             if terms.key and terms is call.recorded:
                 self._keyed[call.record.call] = terms
         return self._with_args(call)
@@ -190,9 +182,3 @@ class Calls:
 
 def _untold(marker: Missing) -> Untold:
     return Untold.ERASED if marker is Missing.ERASED else Untold.OUTSIDE
-
-
-def _remember(recent: OrderedDict[object, None], item: object) -> None:
-    recent[item] = None
-    if len(recent) > RECENT:
-        recent.popitem(last=False)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from msgspec import Raw, convert, json
+from msgspec import convert, json
 from msgspec.structs import replace
 
 from hkos.abi import records as ev
@@ -23,6 +23,7 @@ from hkos_fastpath.provenance.sources import Sources
 from hkos_fastpath.provenance.targets import prose, targets
 from hkos_policies.schema import Tool
 from hkos_tcb.ledger import Entry
+from hkos_userland.forensics.prompts import system_prompt
 from hkos_userland.forensics.replay.calls import Call
 from hkos_userland.forensics.selection import Selection
 from hkos_userland.forensics.source import Gone, Source
@@ -194,11 +195,9 @@ class Seen:
             return
         with suppress(Gone):
             history = list(map(self._source.plain, record.sealed["prompt"]))
-            options = self._source.plain(record.sealed["options"][0])
-            fields = json.decode(options, type=dict[str, Raw])
-            system = fields.get("system") or fields.get("instructions")
+            system = system_prompt(record, self._source.plain)
             for sources in tree.sources:
-                sources.add_history(history, bytes(system) if system else None, record.call)
+                sources.add_history(history, system, record.call)
             tree.prompted = record.call
 
     def _value(self, name: str, entry: Entry | None) -> _Value | None:

@@ -1,4 +1,4 @@
-"""The core's state machines, asked about a recorded call. No rule of theirs is written here."""
+"""The core's state machines and the gate's checks, asked about a recorded call."""
 
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -10,8 +10,8 @@ from hkos.abi import arguments, core
 from hkos.abi import records as ev
 from hkos.abi.errors import Denied, Invalid, KernelError, OverBudget, Refusal
 from hkos.abi.policy import Policy, Right, ToolRule, closest
-from hkos.abi.tasks import CONFIDENTIAL, Rights, Task, check, gone, out_of_time
-from hkos_fastpath.proxy.verdicts import Allowance, Target
+from hkos.abi.tasks import Rights, Task, check, gone, out_of_time
+from hkos_fastpath.proxy.verdicts import Allowance, Target, listed
 from hkos_fastpath.tools.mcp.names import READS
 from hkos_policies import hosts
 from hkos_tcb.capabilities import digest
@@ -194,13 +194,10 @@ class World:
 
 
 def _connect(target: str, task: Task) -> Refusal | None:
-    if CONFIDENTIAL in task.labels:
-        return Denied.because(f"task {task.id} has seen confidential content, so it has no network")
-    listed = [held.resource for held in task.capabilities if held.right == "connect"]
     host, _, port = target.rpartition(":")
     try:
         aim = Target(hosts.normal(host.strip("[]")), int(port))
-        Allowance(listed, f"[agents.{task.agent}]", 0).admit(aim)
+        Allowance(listed(task), f"[agents.{task.agent}]", 0).admit(aim)
     except KernelError as error:
         return error.refusal()
     except ValueError:
