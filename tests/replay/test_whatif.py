@@ -169,6 +169,12 @@ def test_a_bundle_is_enough_where_nothing_that_the_file_names_exists(day, tmp_pa
     assert not elsewhere.home.exists()
 
 
+def test_a_mistyped_filter_is_not_taken_for_no_change(day):
+    done = day.run("audit", "whatif", "--task", "t-0")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "no record meets" in done.stderr
+
+
 def test_filters_choose_what_is_shown_and_the_rule_is_quoted(day, tmp_path):
     (other := tmp_path / "other.toml").write_text(day.edited("== 13", "< 25"))
     found = day.json("audit", "whatif", "--config", other, "--task", day.tasks.payer)

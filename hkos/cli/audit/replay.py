@@ -9,10 +9,12 @@ from hkos.cli.audit.asking import ask_one
 from hkos.cli.output import clock, json_text, number, print_fields, print_json
 from hkos.cli.parser import build
 from hkos.reader.queries.replaying import Replay
+from hkos_policies.problems import ConfigError
 from hkos_userland.forensics.replay.calls import Untold
 from hkos_userland.forensics.replay.findings import Subject, Verdict
 
 MAX_ARGS_CHARS = 300
+RERUN = "as in: hkos audit replay TASK -- python agent.py"
 
 UNTOLD = {
     Untold.ERASED: "payloads erased",
@@ -22,13 +24,13 @@ UNTOLD = {
 }
 
 
-def replay(options: Namespace) -> int:
-    options = _with_trailing_options(options)
+def replay(_: Namespace) -> int:
+    options = _as_typed(sys.argv[1:])
     if options.command:
         from hkos.cli.audit.rerun import rerun
 
         return rerun(options)
-    found = ask_one(options, Replay(options.task.split(",") if options.task else []))
+    found = ask_one(options, Replay(options.tasks or []))
     if options.json:
         print_json({"divergences": len(found.differences), **to_builtins(found)})
         return 1 if found.differences else 0
@@ -43,14 +45,20 @@ def replay(options: Namespace) -> int:
     return 1 if found.differences else 0
 
 
-def _with_trailing_options(options: Namespace) -> Namespace:
+def _as_typed(words: list[str]) -> Namespace:
     """The parser takes all that follows TASK for the command, even in `TASK --json`."""
-    words = sys.argv[1:]
     end = words.index("--") if "--" in words else len(words)
-    at = len(words) - len(options.command) - 1
-    if not (options.command and at + 1 < end and words[at + 1].startswith("-")):
-        return options
-    return build().parse_args([*words[:at], *words[at + 1 : end], words[at], *words[end:]])
+    options = build().parse_args(own := words[:end])
+    if trailing := options.command:
+        *leading, task = own[: -len(trailing)]
+        tasks, options = options.tasks, build().parse_args([*leading, *trailing, task])
+        if options.command or options.tasks != tasks:
+            raise ConfigError(f"put commas between tasks, and -- before a program, {RERUN}")
+    options.command = words[end + 1 :]
+    reruns = "--" in words or options.workspace or options.env
+    if reruns and not (options.tasks and options.command):
+        raise ConfigError(f"a rerun needs a task and a program, {RERUN}")
+    return options
 
 
 def print_call(call: Subject, fields: list[tuple[str, str]]) -> None:

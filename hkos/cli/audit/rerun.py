@@ -64,9 +64,8 @@ def _rerun(options: Namespace) -> int:
     sandbox.fill_gaps()
     command, given = run.asked(options)
     if command[0].startswith("-"):
-        raise ConfigError(f"{command[0]} is no program; put options before TASK")
-    roots = list(dict.fromkeys(options.task.split(",")))
-    found = ask_one(options, Recorded(roots))
+        raise ConfigError(f"{command[0]} is no program; put options before the --")
+    found = ask_one(options, Recorded(roots := options.tasks))
     tape = Tape(roots, found.records, found.plain, found.gone)
     task = replace(tape.tasks[roots[0]], deadline_ns=None)
     sandbox.require(host := sandbox.examine(), unconfined=False)

@@ -1,10 +1,20 @@
 """The commands of `hkos audit` that look into an incident."""
 
-from argparse import REMAINDER
+from argparse import REMAINDER, ArgumentTypeError
 from pathlib import Path
 
 from hkos.cli.options.common import Declare
 from hkos.cli.options.reading import filters
+
+
+def _tasks(text: str) -> list[str]:
+    if not all(ids := text.split(",")):
+        raise ArgumentTypeError("a task's id is empty; see hkos audit log")
+    return list(dict.fromkeys(ids))
+
+
+def _file(text: str) -> Path | None:
+    return None if text == "-" else Path(text)
 
 
 def declare(command: Declare) -> None:
@@ -20,7 +30,8 @@ def declare(command: Declare) -> None:
     replay.add_argument(
         "--env", action="append", default=[], metavar="NAME[=VALUE]", help="as for hkos run"
     )
-    replay.add_argument("task", nargs="?", metavar="TASK", help="only this task, and its children")
+    about = "only this task, and its children; several are separated by commas"
+    replay.add_argument("tasks", nargs="?", type=_tasks, metavar="TASK", help=about)
     replay.add_argument("command", nargs=REMAINDER, metavar="-- COMMAND...")
 
     about = "show which verdicts another policy changes"
@@ -32,6 +43,8 @@ def declare(command: Declare) -> None:
     export.add_argument(
         "--format", choices=("jsonl", "bundle", "html"), help="default: by the file's suffix"
     )
-    export.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
+    about = "the same as --format jsonl"
+    export.add_argument("--json", action="store_const", dest="format", const="jsonl", help=about)
+    export.add_argument("--out", type=_file, metavar="FILE", help="default: standard output")
     export.add_argument("--payloads", action="store_true", help="in JSON Lines, open the payloads")
     filters(export)

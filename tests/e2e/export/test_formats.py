@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 import pytest
 
 from hkos.abi.errors import Invalid
+from hkos.abi.records import HotEvent
 from hkos.cli.audit.export_file import created
 from hkos_userland.forensics import report
 from hkos_userland.forensics.bundle import opened
@@ -47,6 +48,17 @@ def test_json_lines_are_the_logs_rows_and_take_its_filters(incident):
     assert "payloads" not in paid[0]
 
 
+def test_json_and_a_dash_mean_what_they_do_elsewhere(incident):
+    assert len(rows(incident.cli("audit", "export", "--json", "--out", "-"))) == len(incident.log)
+
+
+def test_a_part_of_a_prompt_names_an_incident(incident):
+    reply = [each["seq"] for each in incident.log if each["event"]["type"] == "Inferred"][-1]
+    tasks = {each["task"] for each in rows(incident.cli("audit", "export", f"{reply}:2"))}
+    assert {incident.writer, incident.task} <= tasks
+    assert "no prompt with a part 9" in incident.run("audit", "export", f"{reply}:9").stderr
+
+
 def test_the_report_runs_nothing_and_fetches_nothing(html):
     page, style = Page(html), re.search(r"<style>(.*?)</style>", html, re.DOTALL)[1]
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
@@ -84,6 +96,16 @@ def test_a_report_is_made_from_a_bundle_alone(incident, elsewhere):
     text = Page(elsewhere.cli(*command)).text
     assert "The bundle verifies" in text
     assert "account = acct-666" in text
+
+
+def test_a_report_counts_a_record_that_was_sent_again_once(incident, monkeypatch):
+    with opened(incident.bundle) as bundle:
+        view = View(bundle, OWNER)
+        counts, records = report.gather(view, [], ALL).counts, [*view.records()]
+        again = [each for each in records if isinstance(each[1].event, HotEvent)]
+        monkeypatch.setattr(view, "records", lambda _: records + again)
+        assert counts["tokens"]
+        assert report.gather(view, [], ALL).counts == counts
 
 
 def test_a_report_past_its_limit_is_refused(incident, monkeypatch):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hkos.abi import arguments
 from hkos.abi import records as ev
-from hkos.abi.errors import KernelError, Refusal
+from hkos.abi.errors import Invalid, KernelError, Refusal
 from hkos.abi.origins import Origin
 from hkos.abi.policy import SCALE, ToolRule, closest
 from hkos_policies.schema import Config
@@ -56,6 +56,8 @@ class Outcome(Struct, frozen=True):
 
 def whatif(source: Source, config: Config, selection: Selection = ALL) -> Outcome:
     """The other policy rules from the first record on. `selection` says what is reported."""
+    if not any(source.records(selection)):  # "No verdict changes" would be a false comfort.
+        raise Invalid("no record meets these filters; try them on hkos audit log")
     trial = _Trial(source, config)
     for seq, record, call in Calls(source):
         if call:
