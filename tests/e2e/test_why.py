@@ -204,6 +204,17 @@ def test_a_name_that_is_no_step_is_refused(desk, incident, name):
         desk.why(name)
 
 
+def test_a_task_is_told_apart_from_its_records(desk, incident):
+    with pytest.raises(Invalid, match="is a task; name one of its records"):
+        desk.why(incident[2][0])
+
+
+def test_any_refusal_is_shown_with_its_reason(desk):
+    with desk.connect("clerk") as task, pytest.raises(hkos.Denied) as refused:
+        task.mem_read("shared/note", domain="nowhere")
+    assert f"REFUSED: {refused.value}" in desk.cli("audit", "why", desk.last("Refused"))
+
+
 @pytest.mark.parametrize("backend", ["own", "default"])
 @pytest.mark.parametrize("api", APIS)
 def test_a_tool_that_the_agent_runs_is_traced_to_the_prompt(desk, api, backend):

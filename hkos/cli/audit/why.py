@@ -97,10 +97,10 @@ def _authority(right: Authority, subject: Step) -> None:
         fields.append(("narrowed from" if fields else "capability", held + lost))
     if right.grants:
         fields.append(("granted by", f"[agents.{subject.agent}], to key {right.key}"))
-    else:
+    elif right.explanation or not right.refusal:
         unknown = f"those of [agents.{subject.agent}]; the task's start is not on record"
         fields.append(("capability", "NONE" if right.key else unknown))
-    heading = "Its right"
+    heading = f"REFUSED: {right.refusal}" if right.refusal else "Its right"
     if found := right.explanation:
         heading = f"{found.verdict.upper()}: {found.reason}"
         fields += [] if subject.gone else rule_fields(found.steps)

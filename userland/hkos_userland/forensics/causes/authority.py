@@ -24,16 +24,18 @@ _RIGHTS |= dict.fromkeys(CALLS, "call")
 def authority(log: Lookups, moment: Moment) -> Authority | None:
     event = moment.record.event
     right = _RIGHTS.get(event.action if isinstance(event, ev.Refused) else moment.kind)
-    if not (right and moment.record.task):
+    refusal = text_of(part(log, moment.record, "reason") or "") if moment.kind == "refusal" else ""
+    if not ((right or refusal) and moment.record.task):
         return None
     task = log.task(moment.record.task)
     policy = next(log.back(Selection(kinds=("Booted", "Reloaded")), moment.seq), None)
     return Authority(
-        grants=[*_grants(log, moment, right)],
+        grants=[*_grants(log, moment, right)] if right else [],
         key=task.key if task else "",
         policy=policy[0] if policy else None,
         explanation=_explanation(log, moment, policy),
         rulings=[*_rulings(log, moment.record)],
+        refusal=refusal,
     )
 
 
