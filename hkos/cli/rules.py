@@ -14,7 +14,7 @@ def rule_fields(facts: Steps) -> list[tuple[str, str]]:
         *((rule.name, f"{_tidy(rule.text)} -> {truth[rule.holds]}") for rule in facts.rules),
     ]
     if facts.irreversible:
-        price = "FAILS on these arguments" if facts.price is None else number(facts.price)
+        price = "no price for these arguments" if facts.price is None else number(facts.price)
         fields.append(("price", f"{_tidy(facts.risk)} -> {price}" if facts.risk else "none set"))
         for each in facts.budgets:
             left = "no limit" if each.left is None else f"{number(each.left)} left"

@@ -34,6 +34,8 @@ def describe(record: ev.Record, payloads: Callable[[ev.Record], dict[str, Any]])
             return (
                 f"the payloads of {', '.join(tasks)}" if tasks else f"{len(slots)} keys destroyed"
             )
+        case ev.Retired(length=0):
+            return "new files are begun, so that these can age"
         case ev.Retired(length=length):
             return f"records 1 to {length} may leave the state folder"
         case ev.Recovered():
