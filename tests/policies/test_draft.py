@@ -36,3 +36,8 @@ def test_a_draft_is_narrow_valid_and_inert_whatever_the_log_names():
     stub = after.tools.pop("mystery")
     assert (stub.effect, stub.risk) == ("irreversible", None)
     assert after.tools == before.tools
+
+
+def test_a_record_that_was_sent_twice_is_counted_once():
+    record = ev.Record(0, ev.Inferred("m", "end", 30, 12), "c-1", agent="a")
+    assert by_agent(enumerate([record, record]))["a"].busiest_day("tokens") == 42

@@ -6,7 +6,7 @@ from msgspec import Struct, convert
 from msgspec.structs import replace
 
 from hkos.abi import records as ev
-from hkos.abi.errors import Invalid
+from hkos.abi.errors import Invalid, Refusal
 from hkos.abi.origins import Origin
 from hkos_userland.forensics import trial
 from hkos_userland.forensics.source import Missing
@@ -45,7 +45,7 @@ def of_record(state: State, record: ev.Record, tool: str, payloads: dict[str, An
     verdict, args = trial.verdict(record.event), payloads.get("args", {})
     gone = [f"its arguments are missing {args}"] if isinstance(args, Missing) else []
     if isinstance(record.event, ev.Refused):
-        verdict = trial.Verdict("refused", payloads["reason"])
+        verdict = trial.verdict(Refusal(record.event.code, payloads["reason"]))
     rules = state.capabilities.policy
     if record.agent not in rules.agents:
         raise Invalid(f"it was {verdict.verdict}, outside any agent's task: {verdict.reason}")

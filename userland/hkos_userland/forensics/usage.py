@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from hkos.abi import records as ev
 from hkos.abi.policy import Unit
+from hkos_userland.forensics.repeats import once
 
 HOUR_NS = 3600 * 10**9
 
@@ -27,7 +28,7 @@ SPENDING = "Inferred", "Reserved", "Settled", "Resolved"
 
 def by_task(records: Iterable[tuple[int, ev.Record]]) -> defaultdict[str, Counter[Unit]]:
     spent, prices = defaultdict[str, Counter[Unit]](Counter), dict[str, int]()
-    for _, record in records:
+    for _, record in once(records):
         match record.event:
             case ev.Inferred() as used:
                 spent[record.task]["tokens"] += used.prompt_tokens + used.completion_tokens
@@ -42,7 +43,7 @@ def by_task(records: Iterable[tuple[int, ev.Record]]) -> defaultdict[str, Counte
 
 def by_agent(records: Iterable[tuple[int, ev.Record]]) -> defaultdict[str, Usage]:
     found = defaultdict[str, Usage](Usage)
-    for _, record in records:
+    for _, record in once(records):
         used, hour = found[record.agent], record.at_ns // HOUR_NS
         match record.event:
             case ev.Invoked(tool=tool) | ev.Passed(tool=tool):
