@@ -24,7 +24,10 @@ def test_a_draft_is_narrow_valid_and_inert_whatever_the_log_names():
     events = [(0, ev.Passed(name, True)) for name in ["mystery", "git_log", *odd]]
     events += [(hour, ev.Reserved("pay", 10 * SCALE, {}, "")) for hour in (0, 20, 23, 100)]
     events += [(0, ev.Inferred("default", "stop", 30, 10)), (0, ev.Refused("call", "no", "Denied"))]
-    usage = by_agent(enumerate(ev.Record(h * HOUR_NS, event, agent="a") for h, event in events))
+    usage = by_agent(
+        (n, ev.Record(hour * HOUR_NS, event, f"c-{n}", agent="a"))
+        for n, (hour, event) in enumerate(events)
+    )
     before = loader.parse(SOURCE, Path())
     text = draft(SOURCE, before, {"a": usage["a"]})
     assert text.isascii()
