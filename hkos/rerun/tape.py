@@ -54,15 +54,12 @@ class Tape:
         """Of children, which are told apart by nothing else."""
         self.ending = ""
         self._found: dict[tuple[str, str], Step] = {}
-        seen, records = set(), list(contexts.folded(list(records), self._plain))
+        records = list(contexts.folded(list(records), self._plain))
         self._sums = {r.call: type(r.event) for _, r in records if _sums_up(r.event)}
         """Calls on memory that have many records, each with the kind that comes last."""
         self._within: dict[str, list[tuple[ev.AnyEvent, Payloads, str]]] = defaultdict(list)
         for seq, record in records:
-            # After a restart of the core, a hot record may be there twice.
-            if (mark := (record.call, record.at_ns, type(record.event))) not in seen:
-                seen.add(mark)
-                self._take(seq, record)
+            self._take(seq, record)
 
         self.steps: list[Step] = []
         """The calls that the program must make, in the order in which they entered the gate."""

@@ -95,7 +95,7 @@ class Lookups:
 
 def version_of(record: ev.Record, key: str) -> int:
     match record.event:
-        case ev.Wrote(version=version) | ev.Read(version=version):
+        case ev.Wrote(version=version) | ev.Read(version=version) | ev.Cleared(version=version):
             return version
         case ev.Restored(versions=versions):
             return versions[key]
