@@ -10,6 +10,8 @@ from hkos_fastpath.apis import APIS
 from tests.modelserver import Answer, ModelServer
 
 READ, WRITTEN = 100, 10
+BROKEN = "cut here"
+"""In a stream, arguments that end with this value stop being JSON there."""
 
 
 class Rejected(Exception):
@@ -87,7 +89,8 @@ class Strict(ModelServer):
         if not body.get("stream"):
             return [writer.whole(reply)]
         words = [] if seal else re.findall(r"\s*\S+", turn.text)
-        return [writer.piece("", thought), *(writer.piece(w, "") for w in words), writer.end(reply)]
+        pieces = [writer.piece("", thought), *(writer.piece(w, "") for w in words)]
+        return [*pieces, writer.end(reply).replace(rb"%b\"}" % BROKEN.encode(), b"")]
 
 
 def _check(seen, api):

@@ -12,7 +12,7 @@ from hkos_fastpath.gate.paging.window import MAX_PAGE_IN_ROUNDS
 from tests.e2e.doors import API_ERRORS, APIS, STATUS_ERRORS, doors
 from tests.gateway_paging.agents import AGENTS
 from tests.gateway_paging.conftest import BUDGET
-from tests.gateway_paging.server import READ, WRITTEN, Turn
+from tests.gateway_paging.server import BROKEN, READ, WRITTEN, Turn
 from tests.modelserver import Answer
 
 RELAYED = [(api, api) for api in APIS]
@@ -260,10 +260,36 @@ def test_a_changing_system_prompt_does_not_lose_what_was_paged_in(paged, model):
     agent = long("chat", paged, "chat", model)
     agent.history.insert(0, {"role": "system", "content": "It is noon."})
     model.play(Turn(calls=[PAGE_IN]), Turn(calls=[READ_ON]))
-    agent.answer(agent.ask().calls[0][0], "short")
+    task = {"extra_headers": {"x-hkos-task": "clock"}}
+    agent.answer(agent.ask(**task).calls[0][0], "short")
     agent.history[0]["content"] = "It is a minute past noon."
-    agent.ask()
+    agent.ask(**task)
     assert [has(seen, 1) for seen in model.seen] == [False, True, True]
+
+
+@on(ROADS[:1] + ROADS[3:4])
+def test_a_task_is_not_shown_the_page_ins_of_another(paged, model, door, backend):
+    agent = long(door, paged, backend, model)
+    one, other = ({"extra_headers": {"x-hkos-task": f"{n} {backend}"}} for n in ("one", "other"))
+    model.play(Turn("For one alone.", [PAGE_IN]), Turn("So."))
+    agent.ask(**one)
+    agent.say("And?")
+    for task in (other, one):
+        agent.ask(**task)
+        agent.history.pop()
+    assert ["For one alone." in seen.text for seen in model.seen[2:]] == [False, True]
+
+
+@pytest.mark.parametrize("beside", [[], [READ_ON]])
+def test_a_streamed_page_in_that_is_not_json_is_answered(paged, model, beside):
+    agent = long("messages", paged, "messages", model, stream=True)
+    model.play(Turn(calls=[("page_in", {"handle": BROKEN}), *beside]), Turn("So."))
+    heard = agent.ask()
+    assert "page_in" not in heard.everything
+    for id, _, _ in heard.calls:
+        agent.answer(id, "short")
+        agent.ask()
+    assert "Give handle" in "".join(model.seen[1].of("result"))
 
 
 def test_old_page_ins_give_way_when_nothing_else_can(paged, model):

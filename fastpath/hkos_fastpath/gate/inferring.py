@@ -54,9 +54,11 @@ class Inferring:
 
     @cached_property
     def _paging(self) -> "Translated":
+        from hkos_fastpath.gate.paging.memos import Memos
         from hkos_fastpath.gate.paging.translated import Translated
 
-        return Translated(self.round, self.count, self._judging.config)
+        memos = Memos().following(self._table)
+        return Translated(self.round, self.count, self._judging.config, memos)
 
     async def round(
         self,

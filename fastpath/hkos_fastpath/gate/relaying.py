@@ -81,9 +81,10 @@ class Relaying:
 
     @cached_property
     def _paging(self) -> "Relayed":
+        from hkos_fastpath.gate.paging.memos import Memos
         from hkos_fastpath.gate.paging.relayed import Relayed
 
-        return Relayed(self._exchange, self._judging.config)
+        return Relayed(self._exchange, self._judging.config, Memos().following(self._table))
 
     async def _exchange(
         self, entered: Entered, passage: Passage, relay: Relay, payloads: Payloads

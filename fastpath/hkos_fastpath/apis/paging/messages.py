@@ -5,7 +5,10 @@ from typing import Any
 
 from hkos.abi.chat import ToolCall
 from hkos_fastpath.apis import turns
-from hkos_fastpath.apis.decoding import Json, dumps
+from hkos_fastpath.apis.contract import Judge, Request
+from hkos_fastpath.apis.decoding import Json, as_object, dumps
+from hkos_fastpath.apis.messages import relaying
+from hkos_fastpath.apis.messages.draft import Part
 from hkos_fastpath.apis.paging.dialect import (
     Content,
     Dialect,
@@ -103,6 +106,21 @@ def _mark(block: Json) -> tuple[str, str]:
     return str(block.get("type")), str(next(filter(None, known_by), "")).strip()
 
 
+class _Round(relaying.Relay):
+    """A page-in that is not JSON is the kernel's to answer, so it is not refused to the agent."""
+
+    def __init__(self, request: Request, judge: Judge, tool: str) -> None:
+        super().__init__(request, judge)
+        self._tool = tool
+
+    async def _release(self, part: Part) -> list[Json]:
+        call = part.call()
+        if call.name == self._tool and as_object(call.arguments) is None:
+            # The API takes back only an object.
+            part = Part(part.block | {"input": {"INVALID_JSON": call.arguments}})
+        return await super()._release(part)
+
+
 class MessagesSplice(BlockSplice):
     """A model that thinks only once in a turn does so in the first round. The API wants a turn with
     calls to begin with thinking, so a last round that has none borrows the latest there was."""
@@ -111,6 +129,9 @@ class MessagesSplice(BlockSplice):
     BLOCKS, INDEX = "content", "index"
     _mark = staticmethod(_mark)
     _thought: tuple[Json, ...] = ()
+
+    def _relay(self, request: Request, judge: Judge) -> _Round:
+        return _Round(request, judge, self._tool)
 
     def _take(self, event: Json) -> list[Json]:
         match event:

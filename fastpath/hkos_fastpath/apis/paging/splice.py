@@ -13,7 +13,7 @@ from msgspec import Raw, json
 from msgspec.structs import replace
 
 from hkos.abi.chat import ToolCall
-from hkos_fastpath.apis.contract import Api, Outcome, Relay, Request
+from hkos_fastpath.apis.contract import Api, Judge, Outcome, Relay, Request
 from hkos_fastpath.apis.decoding import Json
 from hkos_fastpath.apis.paging.dialect import Dialect, Told
 
@@ -41,7 +41,7 @@ class Splice(ABC):
             self._spent = summed(self._spent, self._reply().get("usage") or {})
         self._rounds, self._wary, self._ended = self._rounds + 1, wary, False
         counted = self._asked.fields | {"stream_options": Raw(b'{"include_usage":true}')}
-        self._round = self._api.relay(replace(self._asked, fields=counted), _allow)
+        self._round = self._relay(replace(self._asked, fields=counted), _allow)
 
     async def whole(self, body: bytes) -> bytes:
         await self._round.whole(body)
@@ -73,6 +73,9 @@ class Splice(ABC):
         own, agents = self._round.outcome(), self._agents.outcome()
         stop = agents.stop if self.over else own.stop
         return replace(own, stop=stop, said=agents.said, sent=agents.sent, round=own.said)
+
+    def _relay(self, request: Request, judge: Judge) -> Relay:
+        return self._api.relay(request, judge)
 
     def _end_round(self) -> Json:
         """It ends the reply unless it only pages in."""

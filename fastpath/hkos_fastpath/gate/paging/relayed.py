@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec import Raw, json
 from msgspec.structs import replace
 
+from hkos.abi.arguments import check_depth
 from hkos.abi.core import Payloads
 from hkos.abi.errors import OverBudget, Unavailable
 from hkos_fastpath.apis import APIS, requests
 from hkos_fastpath.apis.contract import Relay, Request
-from hkos_fastpath.apis.decoding import Json, deep
+from hkos_fastpath.apis.decoding import ANYTHING, Json, deep, from_caller
 from hkos_fastpath.apis.paging.chat import ChatSplice
 from hkos_fastpath.apis.paging.dialect import Dialect
 from hkos_fastpath.apis.paging.messages import MessagesSplice
@@ -39,7 +40,7 @@ class Relayed:
     exchange: Callable[[Entered, Passage, Relay, Payloads], Awaitable[Answer]]
     """Sends one request, and meters and records it."""
     config: Config
-    memos: Memos = field(default_factory=Memos)
+    memos: Memos
 
     async def relay(
         self, entered: Entered, passage: Passage, relay: Relay, payloads: Payloads
@@ -77,7 +78,8 @@ def _pageable(asked: Request) -> list[Json]:
     """Its history, unless several completions would each need their own, or it can have no tool."""
     if asked.choices > 1 or bytes(asked.fields.get("functions", b"null")) != b"null":
         return []
-    history = [deep(item, "history") for item in asked.history]
+    history = [from_caller(item, ANYTHING, "history") for item in asked.history]
+    check_depth(history)
     return history if all(isinstance(item, dict) for item in history) else []
 
 

@@ -1,7 +1,7 @@
 """The rounds of a call in the internal form: the SDK's, and any that a door had to translate."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from msgspec import json
@@ -41,7 +41,7 @@ class Translated:
     round: Round
     count: Callable[[Entered, Prompt], Awaitable[int]]
     config: Config
-    memos: Memos = field(default_factory=Memos)
+    memos: Memos
 
     async def infer(self, entered: Entered, call: LlmInfer, payloads: Payloads) -> Reply:
         asked, emit = call.prompt, entered.emit

@@ -1,10 +1,8 @@
 """The history as the model knows it: the agent's, with the page-ins put back. No I/O."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from hashlib import blake2b
 from itertools import count, groupby, takewhile
-
-from msgspec import json
 
 from hkos.abi.chat import ToolCall
 from hkos_fastpath.apis.decoding import Json
@@ -49,12 +47,11 @@ class Transcript:
                     self._add(next(given, f"{kind}{next(numbers[kind])}"), call, n, found)
         self.ids = set(waiting)
 
-    def digests(self, scope: object) -> list[bytes]:
-        """Of each beginning of it."""
-        chain, found = blake2b(json.encode(scope), digest_size=16), []
+    def digests(self, scope: Hashable) -> list[int]:
+        """Of each beginning of it. They tell apart one task's histories, so 64 bits are enough."""
+        chain, found = hash(scope), []
         for read in self.read:
-            chain.update(json.encode([*map(_lasting, read)]))
-            found.append(chain.digest())
+            found.append(chain := hash((chain, *map(_lasting, read))))
         return found
 
     def with_stand_ins(self, stand_ins: Mapping[str, str]) -> list[Json]:
@@ -74,7 +71,7 @@ class Transcript:
             self.outputs[handle] = n, output
 
 
-def _lasting(found: Said | ToolCall | Output) -> object:
+def _lasting(found: Said | ToolCall | Output) -> Hashable:
     """Without what clients change as they send it again: the system prompt and cache marks."""
     if isinstance(found, Output):
         return found.id, text_of(found.content), found.is_plain

@@ -41,13 +41,17 @@ class Window:
     ) -> None:
         task = entered.task
         self.tool, self._dialect, self._memos = tool, dialect, memos
-        self._agent, self._budget, self._at = task.agent, task.context_tokens or 0, len(history)
+        self._author, self._budget, self._at = (
+            entered.author,
+            task.context_tokens or 0,
+            len(history),
+        )
         self._eviction = config.agents.get(task.agent, Agent()).eviction
         agents = Transcript(dialect, history, tool)
         self._weaver = Weaver(dialect, agents, tool)
         # Signed reasoning is for one model alone.
-        self._digests = agents.digests((task.key, entered.resource, tool, self._budget))
-        self._memo = self._kept = memos.latest(task.agent, self._digests)
+        self._digests = agents.digests((entered.resource, tool, self._budget))
+        self._memo = self._kept = memos.latest(self._author, self._digests)
         # A request that is sent again, or that leaves out the reply to one, starts that afresh.
         self._forget({a.at for a in self._memo.asides if not self._goes_on(history, a.at)})
         self.rounds = 0
@@ -96,7 +100,7 @@ class Window:
             memo = replace(memo, told=memo.told | {self._at: told})
         self._memo, self.rounds = memo, self.rounds + 1
         if over and memo != self._kept:
-            self._memos.keep(self._agent, self._digests[-1], memo)
+            self._memos.keep(self._author, self._digests[-1], memo)
 
     def _goes_on(self, history: list[Json], at: int) -> bool:
         return at < len(history) and self._dialect.by_model(history[at])
