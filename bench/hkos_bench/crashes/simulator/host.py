@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from hkos_fastpath.context.cache import Cache
 from msgspec import Raw
 
 from hkos.abi.core import Call
@@ -26,6 +25,7 @@ from hkos_bench.crashes.violation import Violations
 from hkos_fastpath.background import Background
 from hkos_fastpath.gate.gate import Gate
 from hkos_fastpath.gate.reloading import reload
+from hkos_fastpath.memory.cache import Cache
 from hkos_tcb import boot as core_boot
 
 R = TypeVar("R")
