@@ -10,6 +10,10 @@ from hkos_fastpath.apis import APIS
 from tests.modelserver import Answer, ModelServer
 
 READ, WRITTEN = 100, 10
+MOVED = (
+    "messages.1.content.0: Invalid `signature` in `thinking` block."
+    " The block is bound to a different conversation."
+)
 BROKEN = "cut here"
 """In a stream, arguments that end with this value stop being JSON there."""
 
@@ -55,6 +59,8 @@ class Strict(ModelServer):
         super().__init__()
         self.answer = self._answer
         self._numbers = itertools.count()
+        self.bound = None
+        """If a dict, signed thinking is taken back only after what it was written after."""
         self.play()
 
     def play(self, *script):
@@ -70,13 +76,21 @@ class Strict(ModelServer):
         except Rejected as why:
             self.rejected.append(str(why))
             return Answer(str(why), status=400)
+        if self.bound is not None and self._has_moved_thinking(seen):
+            return Answer(MOVED, status=400)
         self.seen.append(seen)
         turn = self.script.pop(0) if self.script else Turn("done")
         turn = turn(seen) if callable(turn) else turn
         return turn if isinstance(turn, Answer) else Answer(raw=self._written(api, body, turn))
 
+    def _has_moved_thinking(self, seen):
+        thoughts = [(n, row[1]) for n, row in enumerate(seen.rows) if row[0] == "thought"]
+        return any(self.bound[seal] != (seen.tools, seen.rows[:n]) for n, seal in thoughts)
+
     def _written(self, api, body, turn):
         n = next(self._numbers)
+        if self.bound is not None:
+            self.bound[f"signed-{n}"] = self.seen[-1].tools, self.seen[-1].rows
         calls = [
             ToolCall(id[0] if id else f"call_{n}_{k}", name, json.dumps(arguments))
             for k, (name, arguments, *id) in enumerate(turn.calls)

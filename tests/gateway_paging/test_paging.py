@@ -134,6 +134,23 @@ def test_a_turn_that_thinks_once_still_begins_with_thinking(paged, model, door, 
     assert [row[0] for row in model.seen[-1].rows[-3:]] == ["thought", "call", "result"]
 
 
+@on([("messages", "messages"), ("chat", "messages")])
+@streamed_or_not
+def test_thinking_that_is_bound_to_a_changed_prefix_is_left_out(
+    paged, model, monkeypatch, door, backend, stream
+):
+    monkeypatch.setattr(model, "bound", {})
+    agent, thoughts, before = AGENTS[door](paged, backend, stream=stream), [], len(model.requests)
+    for n in range(1, 11):
+        model.play(*[Turn(calls=[PAGE_IN], thinks=True)] * (n == 10), Turn("On.", [READ_ON], True))
+        agent.answer(agent.ask().calls[0][0], file(n))
+        thoughts += [len(seen.of("thought")) for seen in model.seen]
+    assert has(model.seen[-1], 1)
+    # Thinking is kept from one batch to the next, and each costs one refusal.
+    assert thoughts[:7] == [*range(7)]
+    assert len(model.requests) - before - len(thoughts) == thoughts[1:].count(0) <= 2
+
+
 @on(ROADS)
 def test_a_forced_choice_holds_and_can_still_page_in(paged, model, door, backend):
     agent = long(door, paged, backend, model, tools=("read", "pay"))

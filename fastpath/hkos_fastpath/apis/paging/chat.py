@@ -83,6 +83,12 @@ class Chat(Dialect):
     def no_call(self) -> object:
         return "none"
 
+    def signature(self, item: Json) -> str:
+        return str(item.get("reasoning_seal") or "")
+
+    def unsigned(self, item: Json) -> list[Json]:
+        return [{name: value for name, value in item.items() if name != "reasoning_seal"}]
+
 
 def _body(holder: Json) -> Json:
     return next(iter(objects([holder.get("function"), holder.get("custom")])), {})

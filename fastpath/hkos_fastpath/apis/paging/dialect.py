@@ -107,6 +107,14 @@ class Dialect(ABC):
     def no_call(self) -> object:
         """The `tool_choice` that forbids all."""
 
+    def signature(self, item: Json) -> str:
+        """Of its thinking, if a server may refuse that once anything before it has changed."""
+        return ""
+
+    def unsigned(self, item: Json) -> list[Json]:
+        """What is left of it without that thinking."""
+        return [item]
+
     def calls(self, turn: list[Json]) -> list[ToolCall]:
         return [call for piece in self.pieces(turn) if (call := self.call(piece))]
 

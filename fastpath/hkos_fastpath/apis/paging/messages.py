@@ -95,6 +95,13 @@ class Messages(Dialect):
     def no_call(self) -> object:
         return {"type": "none"}
 
+    def signature(self, item: Json) -> str:
+        return "".join(_mark(block)[1] for block in _blocks(item) if block.get("type") in _THINKING)
+
+    def unsigned(self, item: Json) -> list[Json]:
+        blocks = [block for block in _blocks(item) if block.get("type") not in _THINKING]
+        return [item | {"content": blocks}] if blocks else []
+
 
 def _blocks(message: Json) -> list[Json]:
     content = message.get("content")

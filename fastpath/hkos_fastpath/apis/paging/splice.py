@@ -29,7 +29,7 @@ class Splice(ABC):
     def __init__(self, api: Api, asked: Request, agents: Relay, tool: str, keep: Keep) -> None:
         self._api, self._asked, self._agents = api, asked, agents
         self._tool, self._keep = tool, keep
-        self._rounds = 0
+        self._rounds, self._ended = 1, False
         self._spent: Json = {}
         """The usage of the rounds before this one."""
         self.over = False
@@ -37,9 +37,10 @@ class Splice(ABC):
 
     def begin(self, *, wary: bool) -> None:
         """`wary` if a page-in is likely, so that what could not be taken back must wait."""
-        if self._rounds:
+        if self._ended:  # Or else it is the first, or the server refused it and it is sent again.
             self._spent = summed(self._spent, self._reply().get("usage") or {})
-        self._rounds, self._wary, self._ended = self._rounds + 1, wary, False
+            self._rounds += 1
+        self._wary, self._ended = wary, False
         counted = self._asked.fields | {"stream_options": Raw(b'{"include_usage":true}')}
         self._round = self._relay(replace(self._asked, fields=counted), _allow)
 

@@ -42,6 +42,8 @@ class Memo(Struct, frozen=True):
     """By `at`, what the agent's own copy of a turn repeats of the asides before it."""
     folded: int = 0
     """How many of the oldest steps are paged out whole."""
+    unsigned: frozenset[int] = frozenset()
+    """The hashes of the signatures whose thinking is left out."""
 
 
 @dataclass(slots=True)

@@ -66,6 +66,8 @@ class Relayed:
             splice.begin(wary=window.wary)
             round = Passage(passage.api, shown, passage.headers, passage.send)
             answer = await self.exchange(entered, round, splice, payloads)
+            if answer.status == 400 and window.gives_way(complaint(answer.body or b"")):
+                continue
             if answer.status != 200 and window.rounds and asked.stream:
                 # The stream has begun, so there is no status left to give.
                 why = complaint(answer.body or b"")[:500]

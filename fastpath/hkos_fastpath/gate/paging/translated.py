@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from hkos.abi.chat import Function, Prompt, Reply, ToolSpec, Usage
 from hkos.abi.core import Payloads
-from hkos.abi.errors import OverBudget
+from hkos.abi.errors import KernelError, OverBudget
 from hkos.abi.syscalls import LlmInfer
 from hkos_fastpath.apis.decoding import Json
 from hkos_fastpath.apis.paging.chat import BETWEEN_ROUNDS, Chat
@@ -74,6 +74,10 @@ class Translated:
             entered.emit = ignore if emit is ignore else whole.emit
             try:
                 own = await self.round(entered, replace(call, prompt=shown), payloads, whole.ending)
+            except KernelError as refusal:
+                if window.gives_way(str(refusal)):
+                    continue
+                raise
             finally:
                 entered.emit = emit
             window.keep([own.message], over := whole.is_ended_by(own), whole.told(own))

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 
 from msgspec import json
 from msgspec.structs import replace
@@ -22,6 +22,8 @@ MAX_PAGE_IN_ROUNDS = 8
 MAX_PLANS = 4
 """For one prompt, each to a lower budget, while the count is above the planner's estimate."""
 TOOL = "page_in"
+_MOVED_THINKING = "bound to a different conversation"
+"""In Anthropic's refusal of thinking that was written after another beginning."""
 _NAMESAKES = re.compile(rb'"name":\s*"(%b\w*)"' % TOOL.encode())
 
 Estimate = Callable[[list[Json]], int]
@@ -102,6 +104,26 @@ class Window:
         if over and memo != self._kept:
             self._memos.keep(self._author, self._digests[-1], memo)
 
+    def gives_way(self, refusal: str) -> bool:
+        """Whether the round that a server refused so can now be sent again.
+
+        A batch changes what earlier thinking came after. Some models then refuse that thinking,
+        and others need it, so it is left out only once it has been refused.
+        """
+        if _MOVED_THINKING not in refusal:
+            return False
+        memo, items = self._memo, self._weaver.weave(self._memo).items
+        signed = {hash(found) for found in map(self._dialect.signature, items) if found}
+        self._memo = replace(memo, unsigned=memo.unsigned | signed)
+        return not signed <= memo.unsigned
+
+    def _shown(self, woven: Transcript, stand_ins: Mapping[str, str]) -> list[Json]:
+        items, dialect, gone = woven.with_stand_ins(stand_ins), self._dialect, self._memo.unsigned
+        if not gone:
+            return items
+        left = (dialect.unsigned(i) if hash(dialect.signature(i)) in gone else [i] for i in items)
+        return [*itertools.chain.from_iterable(left)]
+
     def _goes_on(self, history: list[Json], at: int) -> bool:
         return at < len(history) and self._dialect.by_model(history[at])
 
@@ -113,13 +135,14 @@ class Window:
                 {handle: text for handle, text in memo.stand_ins.items() if handle[0] == "r"},
                 [aside for aside in memo.asides if aside.at not in places],
                 {at: told for at, told in memo.told.items() if at not in places},
+                unsigned=memo.unsigned,
             )
 
     def _view(self, estimate: Estimate) -> tuple[Transcript, trimming.Conversation]:
         woven = whole = self._weaver.weave(self._memo)
         if self._memo.folded:
             woven = Folder(self._dialect, whole, self.tool).fold(self._memo.folded)
-        fixed = estimate(woven.with_stand_ins(dict.fromkeys(woven.outputs, "")))
+        fixed = estimate(self._shown(woven, dict.fromkeys(woven.outputs, "")))
         folded = [
             e
             for e in whole.entries
@@ -157,7 +180,7 @@ class Window:
         before = {h: text for h, text in self._memo.stand_ins.items() if h in woven.outputs}
         for _ in range(MAX_PLANS):
             self._memo = replace(self._memo, stand_ins=trimming.plan(view, before, self._eviction))
-            size = await count(items := woven.with_stand_ins(self._memo.stand_ins))
+            size = await count(items := self._shown(woven, self._memo.stand_ins))
             if size <= self._budget:
                 break
             planned = min(view.budget, view.tokens(self._memo.stand_ins))
