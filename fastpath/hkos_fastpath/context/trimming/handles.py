@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import chain
 from math import log
 
 from hkos_fastpath.context.trimming.conversation import Result, tokens_of
@@ -27,7 +28,7 @@ class Writer:
 
     def __init__(self, tool: str, shown: Iterable[str], talk: str) -> None:
         """`shown` is the rest of the prompt, and `talk` says what the agent is working on."""
-        self._tool, self._topics = tool, stems_in(talk)
+        self._tool, self._topics = tool, frozenset(stems_in(talk))
         self._known = {name for text in shown for name in names_in(text)}
 
     def stand_in(self, result: Result, tokens: int) -> str:
@@ -59,17 +60,20 @@ class Writer:
             f' To read or search it, call {self._tool} with handle "{result.handle}".]'
         )
 
-    def _chosen(self, counts: Counter[str], tokens: int) -> list[str]:
+    def _chosen(self, counts: dict[str, int], tokens: int) -> list[str]:
         """Of the names that the prompt has nowhere else, those worth most for their size."""
-        stems = {name: stems_in(name) for name in counts if name not in self._known}
-        spread = Counter(stem for found in stems.values() for stem in found & self._topics)
+        stems = {name: self._topics & stems_in(name) for name in counts if name not in self._known}
+        spread = Counter(chain.from_iterable(stems.values()))
+        # A word that half of the names share, as a folder's does, singles none of them out.
+        topical = {
+            found: TOPICAL * sum(spread[stem] ** -0.5 for stem in sorted(found))
+            for found in set(stems.values())
+        }
 
         def worth(name: str) -> float:
-            # A word that half of the names share, as a folder's does, singles none of them out.
-            topical = sum(spread[stem] ** -0.5 for stem in sorted(stems[name] & self._topics))
-            return (1 + log(counts[name]) + TOPICAL * topical) / (len(name) + 8)
+            return (1 + log(counts[name]) + topical[stems[name]]) / (len(name) + 8)
 
-        ranked = "".join(f"{name}\n" for name in sorted(stems, key=worth, reverse=True))
+        ranked = "\n".join([*sorted(stems, key=worth, reverse=True), ""])
         return head(ranked, tokens).split("\n")[:-1]
 
 

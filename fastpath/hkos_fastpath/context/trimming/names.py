@@ -13,20 +13,23 @@ _STEM = re.compile(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}(?![a-z])")
 _LONGEST, _SHORTEST_NUMBER = 120, 5
 
 
-def names_in(text: str, scanned: int = MAX_SCANNED) -> Counter[str]:
+def names_in(text: str, scanned: int = MAX_SCANNED) -> dict[str, int]:
     """How often each occurs, in the order in which they first do."""
     if len(text) > (scanned := min(scanned, MAX_SCANNED)):
         text = f"{text[: scanned // 2]}\n{text[len(text) - scanned // 2 :]}"
-    names: Counter[str] = Counter()
-    for word, count in Counter(_WORD.findall(_NOISE.sub(" ", text))).items():
+    if "\\" in text or "\x1b" in text:
+        text = _NOISE.sub(" ", text)
+    names: dict[str, int] = {}
+    for word, count in Counter(_WORD.findall(text)).items():
         word = word.rstrip(".-")
         is_small_number = len(word) < _SHORTEST_NUMBER and not word.strip("0123456789.-/(")
         if len(word) > _LONGEST or is_small_number or not _NOT_PROSE.search(word):
             continue
-        names[word := word.rstrip("(")] += count
+        word = word.rstrip("(")
+        names[word] = names.get(word, 0) + count
         # The end of a path says most, and may fit where the whole does not.
         if "/" in word and len(last := word.rstrip("/").rpartition("/")[2]) > 3:
-            names[last] += count
+            names[last] = names.get(last, 0) + count
     return names
 
 
