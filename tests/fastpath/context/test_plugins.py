@@ -2,6 +2,7 @@
 
 import pytest
 
+import hkos
 from hkos_fastpath.context.paging import trial
 from hkos_fastpath.context.paging.tuning import Tuning
 from hkos_policies import loader
@@ -93,3 +94,22 @@ def test_check_start_and_reload_refuse_it(tmp_path):
         kernel.cli("reload")
         file.write_text("oops")
         assert refuses("reload")
+
+
+@pytest.mark.parametrize("mode", ["hybrid", "micro"])
+def test_it_decides_in_a_live_kernel_and_is_reloaded(tmp_path, monkeypatch, mode):
+    def evicted(key):
+        with hkos.connect(key, context_budget=400) as task:
+            for name, size in (("old", 200), ("large", 600), ("new", 400)):
+                task.ctx.map(name, "x" * size)
+            policy = task.ctx.stats().policy
+            return [*task.ctx.fault(["old", "large"]).faults], policy
+
+    (file := tmp_path / "mine.py").write_text(LARGEST_FIRST)
+    config = f"{CONFIG}eviction_batch = 0\n[memory]\nvectors = false\n"
+    with Kernel(tmp_path, config, mode) as kernel:
+        monkeypatch.setenv("HKOS_HOME", str(kernel.home))
+        assert evicted(key := kernel.key("a")) == (["large"], "score")
+        file.write_text("def score(page, now):\n    raise SystemExit\n")
+        kernel.cli("reload")
+        assert evicted(key) == (["old"], "lru")
