@@ -21,7 +21,9 @@ def turn(command: str, result: str) -> list[Json]:
 
 def test_names_are_paths_and_identifiers() -> None:
     found = scoring.names("then open src/shop/cart.py and call addItem or max_size.")
-    assert found == {"src/shop/cart.py", "shop", "cart.py", "addItem", "max_size"}
+    assert found == {"src/shop/cart.py", "shop", "cart.py", "cart", "addItem", "max_size"}
+    found = scoring.names("Some words. Then total(rows[0], limit=cost)")
+    assert found == {"total", "rows", "limit"}
     assert scoring.place("cart.py", "test_cart.py, /cart.py") == 15
     assert scoring.place("max_size", "max_sizes") == -1
 
@@ -67,5 +69,6 @@ def test_a_hidden_name_faults_and_is_billed(
     assert [run["faults"] for run in (hidden, shown, invented)] == [1, 0, 0]
     assert float(hidden["billed"] or 0) > float(shown["billed"] or 0) + 1000
     assert report.figures["fault_rate"] == report.figures["simple_fault_rate"] == 1 / 9
+    assert report.figures["lost_word_rate"] == 1 / 9
     assert report.figures["uncured_faults"] == 0
     assert report.figures["largest_prompt"] < recorded.BUDGET

@@ -21,9 +21,11 @@ METHOD = (
     "Recorded runs, replayed step by step through a real kernel with a context budget of {budget}."
     " The model is replayed: it shows what paging costs and hides, not what a live model would do."
     " Each prompt is billed as the model server received it, with messages that repeat the start of"
-    f" the last one at {CACHED_PRICE:g}. Tokens are counted by a rule, not by a vocabulary. A step"
-    " faults when its call has a path, a part of one, a dotted name, or a word with an underscore,"
-    " a digit or an inner capital, that the history has but the prompt lacks. The model then pages"
+    f" the last one at {CACHED_PRICE:g}. A token is four characters; pieces are counted by a rule"
+    " that splits text as a vocabulary would. A step faults when its call has a name that the"
+    " history has but the prompt lacks: a path, a dotted name, a part of either, a word with an"
+    " underscore, a digit or an inner capital, or one that is called, indexed or assigned to. Any"
+    " other such word is counted as lost, and not billed. At a fault, the model pages"
     " in a range of a result, or searches its own folded steps, and that is billed with another"
     " request. A step that the gateway refuses is a fault, and is billed unpaged. A blind quote is"
     " a call that repeats a paged-out line; it is counted, not billed. The simple method caps"
@@ -106,7 +108,8 @@ def _compared(kept: list[Score], paged: list[Score]) -> dict[str, float]:
         "billed_reduction": before.billed / after.billed,
         "fault_rate": after.faults / after.steps,
         "sent_reduction": before.sent / after.sent,
-        "billed_reduction_in_characters": before.billed_characters / after.billed_characters,
+        "billed_reduction_in_pieces": before.billed_pieces / after.billed_pieces,
+        "lost_word_rate": after.lost_words / after.steps,
         "blind_quote_rate": after.blind_quotes / after.steps,
         "uncured_faults": after.uncured,
         "refused_steps": after.refused,

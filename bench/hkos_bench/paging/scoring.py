@@ -20,17 +20,21 @@ MAX_ROUNDS = 4
 LEAD_IN = 1000
 """A page-in begins this many characters before the name that it is for."""
 SHORTEST_NAME, SHORTEST_QUOTE = 4, 30
-_TOKEN = re.compile(r" ?[A-Z]?[a-z]{1,8}| ?[A-Z]{1,4}| ?[^\s\w]{1,3}|\s{1,16}|.")
+_PIECE = re.compile(r" ?[A-Z]?[a-z]{1,8}| ?[A-Z]{1,4}| ?[^\s\w]{1,3}|\s{1,16}|.")
 """Splits text much as a byte-pair vocabulary does, and needs no download."""
 _PATH = re.compile(r"[\w.~-]*(?:/[\w.-]+)+")
 _FILE = re.compile(r"[\w-]+(?:\.[A-Za-z]\w*)+")
 _WORD = re.compile(r"[A-Za-z_]\w*")
+_IN_CODE = re.compile(r"\b[A-Za-z_]\w*(?=[(\[=]|\.[A-Za-z_])|(?<=[\w)\]]\.)[A-Za-z_]\w*")
+"""A plain word is an identifier too if it is called, indexed, assigned to, or beside a dot."""
 _CODE = re.compile(r"[_\d]|[a-z][A-Z]")
 
 
 class Score(Struct):
     steps: int = 0
     faults: int = 0
+    lost_words: int = 0
+    """Steps that fault, or whose call has any other word that only paged-out text has."""
     blind_quotes: int = 0
     """Steps whose call repeats a line that only paged-out text has, even after its page-ins."""
     uncured: int = 0
@@ -39,14 +43,16 @@ class Score(Struct):
     requests: int = 0
     sent: float = 0
     billed: float = 0
-    billed_characters: float = 0
+    """Like `sent` and `largest`, at four characters to a token."""
+    billed_pieces: float = 0
     largest: float = 0
 
 
 def names(text: str) -> set[str]:
-    """Paths and their parts, dotted names, and words with an underscore, a digit or a hump."""
+    """Paths, dotted names, the parts of both, and words that are spelt or placed as code is."""
     paths = [path.rstrip(".") for path in _PATH.findall(text)]
     found = {*paths, *(part for path in paths for part in path.split("/")), *_FILE.findall(text)}
+    found.update(_IN_CODE.findall(text))
     found.update(word for word in _WORD.findall(text) if _CODE.search(word))
     return {name for name in found if len(name) >= SHORTEST_NAME}
 
@@ -89,15 +95,15 @@ def _readable(messages: list[Json]) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _size(part: bytes) -> tuple[int, int]:
-    """In tokens and in characters, of a message or of the tools."""
+def _size(part: bytes) -> tuple[float, int]:
+    """In tokens by length and in pieces, of a message or of the tools."""
     if isinstance(message := json.decode(part), dict):
         calls = _strings([call["function"] for call in message.get("tool_calls") or ()])
         text = " ".join((text_of(message), *calls))
     else:
         text = part.decode()
     framing = FRAMING_TOKENS
-    return len(_TOKEN.findall(text)) + framing, len(text) + framing * CHARACTERS_PER_TOKEN
+    return len(text) / CHARACTERS_PER_TOKEN + framing, len(_PIECE.findall(text)) + framing
 
 
 class Model:
@@ -122,29 +128,33 @@ class Model:
         self._bill(unpaged)
         self.score.refused += 1
         self.score.faults += not self._round
+        self.score.lost_words += not self._round
 
     def __call__(self, request: Json) -> Json:
         self._bill(request)
         messages, call = request["messages"], arguments_of(self.line)
         shown = _readable(messages)
-        # A name that the history lacks as well is of the model's own making.
-        lost = [
-            name
-            for name in sorted(names(call))
-            if place(name, shown) < 0 <= place(name, self._history)
-        ]
+        lost = self._lost(names(call), shown)
+        if not self._round:
+            words = {word for word in _WORD.findall(call) if len(word) >= SHORTEST_NAME}
+            offered = json.encode(request.get("tools")).decode()
+            self.score.lost_words += bool(lost or self._lost(words, f"{offered}\n{shown}"))
         asks = self._asks(lost, re.findall(r"^s\d+$", shown, re.MULTILINE)) if lost else []
         self.score.faults += bool(lost) and not self._round
         if asks and self._round < MAX_ROUNDS:
             self._round += 1
-            offered = (tool["function"]["name"] for tool in request["tools"])
-            return self._calling(next(name for name in offered if name not in self._own), asks)
+            tools = (tool["function"]["name"] for tool in request["tools"])
+            return self._calling(next(name for name in tools if name not in self._own), asks)
         self.score.uncured += bool(lost)
         lines = [line for line in map(str.strip, call.split("\n")) if len(line) >= SHORTEST_QUOTE]
         self.score.blind_quotes += any(
             line not in shown and line in self._history for line in lines
         )
         return self.line
+
+    def _lost(self, used: set[str], shown: str) -> list[str]:
+        """A name that the history lacks as well is of the model's own making."""
+        return [n for n in sorted(used) if place(n, shown) < 0 <= place(n, self._history)]
 
     def _asks(self, lost: list[str], folds: list[str]) -> list[Json]:
         """A model cannot search for a name that it does not know, so each reads a whole page: of
@@ -180,11 +190,11 @@ class Model:
         """Only whole messages are cached, and only as far as they are those of the last request."""
         parts = [json.encode(part) for part in (request.get("tools"), *request["messages"])]
         same, score = sum(takewhile(bool, map(eq, parts, self._cached))), self.score
-        self._cached, sent = parts, 0
-        for at, (tokens, characters) in enumerate(map(_size, parts)):
+        self._cached, sent = parts, 0.0
+        for at, (tokens, pieces) in enumerate(map(_size, parts)):
             price = CACHED_PRICE if at < same else 1
             score.billed += price * tokens
-            score.billed_characters += price * characters
+            score.billed_pieces += price * pieces
             sent += tokens
         score.requests += 1
         score.sent += sent

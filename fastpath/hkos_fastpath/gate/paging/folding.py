@@ -17,8 +17,9 @@ from hkos_fastpath.context.trimming import Conversation, Said
 from hkos_fastpath.gate.paging.weaving import Transcript
 from hkos_fastpath.inference.backend import estimate_tokens
 
-CROWDED, LEFT = 2 / 3, 1 / 4
-"""Of the room that steps and results share: what steps may take, and what a fold leaves them."""
+CROWDED, LEFT = 1 / 2, 1 / 4
+"""Of the room that steps and results share: what steps may take, and what a fold leaves them.
+With more, a batch of results frees so little that the next soon follows, and misses the cache."""
 _PLAIN = ("text", "message", "thinking", "redacted_thinking", "reasoning")
 """Any other piece of a turn, such as a hosted tool's result, may mean something to the server."""
 
