@@ -90,6 +90,11 @@ async def ctx_compact(visit: Visit, call: abi.CtxCompact, lock: Lock) -> Page:
         loaded = await visit.one(call.name)
         if loaded.mapping.ring == 0:
             raise await visit.refuse(f"the page {call.name!r} is in ring 0, which is never changed")
+        if call.model is not None and call.focus and visit.tainted and not loaded.mapping.tainted:
+            raise await visit.refuse(
+                "this task has met something untrusted, so its focus may not tell a model what to"
+                f" write for the trusted page {call.name!r}; leave out the focus or the model"
+            )
     old, summary = loaded.mapping, ""
     text = rendering.text_of(old, loaded.value)
     brief = await asyncio.to_thread(extract, text, call.tokens, call.focus)
