@@ -47,6 +47,7 @@ def test_exact_range_and_semantic_addresses(task):
     assert (names(found), found.faults) == (["hosts"], {"hosts": "compulsory"})
     assert "words alone" in found.note
     assert names(task.ctx.fault(query="soup")) == ["food"]
+    assert names(task.ctx.fault(query="a page on zebras")) == []  # Its key has `pages` in it.
     task.ctx.map("hosts", "Nowhere now.")
     assert names(task.ctx.fault(query="cluster")) == []
 

@@ -52,6 +52,8 @@ class Search(ToContext[Found], frozen=True):
     readable: list[str]
     """The resources of the task's read capabilities, and its scratch followed by `*`."""
     filters: Filters = Filters()
+    alike: bool = False
+    """Whether to leave out what shares no word with the query and is far from it in meaning."""
 
 
 class Embed(ToContext[bytes | None], frozen=True):

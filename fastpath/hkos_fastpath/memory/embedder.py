@@ -17,6 +17,17 @@ from hkos_policies.schema import Memory
 WRITE_S, QUERY_S, GIVE_UP_S, RETRY_S = 0.5, 3, 60, 2
 LOW, NORMAL = PRIORITIES.index("low"), PRIORITIES.index("normal")
 SLOW = "the embedding model is not answering in time"
+UNRELATED = (
+    "The kettle was left on the windowsill.",
+    "Glaciers carve valleys over thousands of years.",
+    "She tuned the violin before the rehearsal.",
+    "The treaty was signed in the spring.",
+    "Divide both sides of the equation by two.",
+    "The referee stopped the match at half time.",
+    "Moss grows on the north side of the wall.",
+    "His coat has a button missing.",
+)
+"""They show how near a model puts a query to texts that have nothing to do with it."""
 
 
 class Embedder:
@@ -27,6 +38,7 @@ class Embedder:
         self._background = Background()
         self._asked: dict[object, float] = {}
         """When each request began that is still out, oldest first."""
+        self._unrelated: list[bytes] = []
         self._trouble, self._retry_at = "", 0.0 if model else math.inf
         if not config.vectors:
             self._trouble = "vectors are switched off under [memory]"
@@ -39,8 +51,8 @@ class Embedder:
         try:
             self._check(call.domain, WRITE_S)
             if text := texts.text_of(call.json, call.summary, texts.EMBEDDED_BYTES):
-                vector = await self._promptly(call.domain, self._config.text_prefix, text, WRITE_S)
-                return vectors.to_store(self.model, vector)
+                made = await self._promptly(call.domain, self._config.text_prefix, [text], WRITE_S)
+                return vectors.to_store(self.model, made[0])
         except (KernelError, ValueError, RecursionError):
             pass  # A value that is not JSON is for the write to refuse.
         return None
@@ -48,7 +60,13 @@ class Embedder:
     async def query(self, domain: str, text: str) -> bytes:
         """Raises a `KernelError` that says why there is none."""
         self._check(domain, QUERY_S)
-        return await self._promptly(domain, self._config.query_prefix, text, QUERY_S)
+        return (await self._promptly(domain, self._config.query_prefix, [text], QUERY_S))[0]
+
+    async def unrelated(self, domain: str) -> list[bytes]:
+        if not self._unrelated:
+            prefix = self._config.text_prefix
+            self._unrelated = await self._promptly(domain, prefix, [*UNRELATED], QUERY_S)
+        return self._unrelated
 
     async def at_leisure(self, domain: str, batch: list[str]) -> list[bytes | None]:
         """None for a text that the model refuses."""
@@ -70,13 +88,16 @@ class Embedder:
         if now - next(iter(self._asked.values()), now) >= patience_s * 0.9:
             raise Unavailable(SLOW)
 
-    async def _promptly(self, domain: str, prefix: str, text: str, patience_s: float) -> bytes:
-        asking = self._background.start(self._ask(domain, [prefix + texts.opening(text)], NORMAL))
+    async def _promptly(
+        self, domain: str, prefix: str, batch: list[str], patience_s: float
+    ) -> list[bytes]:
+        openings = [prefix + texts.opening(text) for text in batch]
+        asking = self._background.start(self._ask(domain, openings, NORMAL))
         self._asked[asking] = time.monotonic()
         asking.add_done_callback(self._asked.pop)
         if not (await asyncio.wait([asking], timeout=patience_s))[0]:
             raise Unavailable(SLOW)
-        return asking.result()[0]
+        return asking.result()
 
     async def _ask(self, domain: str, batch: list[str], priority: int) -> list[bytes]:
         try:

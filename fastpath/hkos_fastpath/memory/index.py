@@ -164,7 +164,8 @@ class Index:
         vector = vectors.stored(about, self._model)
         if self._model and text and not (vector and self._keep(row, vector)):
             self.unembedded[row] = texts.opening(text)
-        whole = " ".join([name, *about.tags, text])
+        # The kernel names scratch keys, and every page of a context would match their words.
+        whole = " ".join(["" if key[0] == "~" else name, *about.tags, text])
         self.bytes += ROW_BYTES + len(key) + len(whole.encode()) + len(self.unembedded.get(row, ""))
         return whole
 
@@ -202,6 +203,11 @@ class Index:
             if rows := self._tagged.get(tag):
                 mask[np.array(rows)] = True
         return mask
+
+
+def cosine(one: bytes, other: bytes) -> float:
+    left, right = np.frombuffer(one, np.int8), np.frombuffer(other, np.int8)
+    return float(left.astype(np.float32).dot(right)) / (_norm(left) * _norm(right))
 
 
 def _norm(vector: NDArray[np.int8]) -> float:

@@ -5,13 +5,15 @@ entry of an episode then gains from those around it, since a reply or a result s
 words of what it answers. An entry that the filters exclude neither gains nor lends.
 """
 
+import math
 from collections.abc import Sequence
+from statistics import fmean
 
 import numpy as np
 
 from hkos_fastpath.memory import words
 from hkos_fastpath.memory.calls import Hit, Search
-from hkos_fastpath.memory.index import Index
+from hkos_fastpath.memory.index import Index, cosine
 from hkos_fastpath.memory.words import Scores
 
 MEANING = 0.75
@@ -22,14 +24,21 @@ EPISODE = 0.5
 """What it takes of the best score in its episode."""
 NAMED_TAG = 0.25
 """What it gains if the query names one of its tags."""
+ALIKE = 0.2
+"""An entry is like a query if its cosine is this much of the way from an unrelated text's to 1."""
 
 _ALONE = 1 + EPISODE + sum(NEIGHBOURS.values()) / 2
 """An entry outside any episode is ranked as if its neighbours matched half as well as it does."""
 _MOST = (1 + MEANING) * (1 + EPISODE + sum(NEIGHBOURS.values())) * (1 + NAMED_TAG)
 
 
-def rank(indexes: Sequence[Index], search: Search, vector: bytes | None) -> tuple[list[Hit], int]:
-    """Also gives how many entries that pass the filters have no vector to compare."""
+def rank(
+    indexes: Sequence[Index], search: Search, vector: bytes | None, unrelated: Sequence[bytes] = ()
+) -> tuple[list[Hit], int]:
+    """Also gives how many entries that pass the filters have no vector to compare.
+
+    Given the vectors of `unrelated` texts, meaning counts only for entries that are like the query.
+    """
     masks = [index.allowed(tuple(search.within), search.filters) for index in indexes]
     if not any(mask.any() for mask in masks):
         return [], 0
@@ -45,7 +54,9 @@ def rank(indexes: Sequence[Index], search: Search, vector: bytes | None) -> tupl
         lacking = int(np.count_nonzero(allowed) - np.count_nonzero(known))
         if known.any():
             meaning = own.copy()
-            meaning[known] = _standing(cosines[known])
+            meaning[known] = _standing(cosines[known]) * (
+                cosines[known] >= _floor(vector, unrelated)
+            )
     own = own + MEANING * meaning
     hits, ends = [], np.cumsum([len(mask) for mask in masks])
     for index, mask, part in zip(indexes, masks, np.split(own, ends[:-1]), strict=True):
@@ -62,6 +73,14 @@ def _standing(cosines: Scores) -> Scores:
     above = np.maximum(cosines - average, 0) / lead if lead > 1e-6 else 1
     standing: Scores = 0.99 * above + 0.01 * (cosines + 1) / 2
     return standing
+
+
+def _floor(vector: bytes, unrelated: Sequence[bytes]) -> float:
+    """No one cosine would do: that of unrelated texts is 0 by one model, and 0.7 by another."""
+    if not (comparable := [each for each in unrelated if len(each) == len(vector)]):
+        return -math.inf
+    usual = fmean(cosine(vector, each) for each in comparable)
+    return usual + ALIKE * (1 - usual)
 
 
 def _in_context(index: Index, own: Scores) -> Scores:

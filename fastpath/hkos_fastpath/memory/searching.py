@@ -61,10 +61,11 @@ class Searching:
             self._check_size(mirror)
         try:
             vector, note = await embedding, ""
+            unrelated = await self._embedder.unrelated(call.domain) if call.alike else []
             await self._fill_soon(mirrors)
         except KernelError as error:
-            vector, note = None, f"searched by words alone: {error}"
-        ranking = partial(rank, [mirror.index for mirror in mirrors], call, vector)
+            vector, unrelated, note = None, [], f"searched by words alone: {error}"
+        ranking = partial(rank, [mirror.index for mirror in mirrors], call, vector, unrelated)
         hits, lacking = await asyncio.wrap_future(self._thread.submit(ranking))
         if lacking:
             note = f"entries that have no vector yet were searched by words alone: {lacking}"
@@ -124,7 +125,7 @@ class Searching:
                     self._drop(mirror)
 
     def _sweep(self) -> None:
-        """The ledger tells nobody when scratch keys end with their task."""
+        """A scratch index goes when its tree ends, but a search under way may make it again."""
         now = time.monotonic()
         for mirror in self._all():
             idle = mirror.index.namespace[0] == "~" and now - mirror.searched_at > SCRATCH_IDLE_S

@@ -118,7 +118,7 @@ class Visit:
         # One prefix for all its own pages is quicker, but those of other forks may crowd them out.
         wide = {folder if key.startswith(folder) else key for key in by_key}
         for within in (wide, by_key):
-            found = await self.router.call(Search(*terms, [*within], readable))
+            found = await self.router.call(Search(*terms, [*within], readable, alike=True))
             best = [each for hit in found.hits for each in by_key.get(hit.key, ())]
             if len(best) >= address.k or len(found.hits) < MAX_HITS:
                 break
