@@ -24,8 +24,11 @@ K, TARGET, PATIENCE_S = 10, 0.72, 600
 
 
 def run(conversations: list[Conversation]) -> Report:
-    folder = files.fetch(files.DEFAULT_MODEL) if files.installed() else None
-    sides = {"hkos": list(_through_kernel(conversations, bool(folder)))}
+    folder, missing = _model()
+    sides = {
+        side: list(_through_kernel(conversations, vectors=bool(folder), tagged=side == "hkos"))
+        for side in ("hkos", "untagged")
+    }
     progress("baselines")
     sides["bm25"] = list(_by_words(conversations))
     if folder:
@@ -57,11 +60,12 @@ def run(conversations: list[Conversation]) -> Report:
     return Report(
         f"Recall: {len(asked)} questions of LoCoMo's categories 1 to 4, through a real kernel and"
         f" the SDK, with no language model. Embeddings by {embedder}. A task writes each session,"
-        " a turn to an episodic entry, tagged with its speaker and date. Exactly ten turns count,"
-        " neighbours included. The baselines have the same words and the same model.",
+        " a turn to an episodic entry, tagged with its speaker and date; `untagged` is the same"
+        " with no tags. Exactly ten turns count, neighbours included. `bm25` has the words of the"
+        " turns and their tags, and `vectors` has the same model.",
         figures,
         at_least={"recall_at_10": TARGET},
-        missing={} if folder else {"vectors": files.HOW_TO_INSTALL},
+        missing=missing,
         tables={
             "Recall at 10, by category": table("category", [str(q.category) for _, q in asked]),
             "Recall at 10, by conversation": table("conversation", [id for id, _ in asked]),
@@ -69,8 +73,21 @@ def run(conversations: list[Conversation]) -> Report:
     )
 
 
-def _through_kernel(conversations: list[Conversation], vectors: bool) -> Iterator[list[str]]:
-    config: recordings.Json = {"agents": {f"reader{n}": {} for n in range(len(conversations))}}
+def _model() -> tuple[Path | None, dict[str, str]]:
+    """Its folder, or else why it is missing."""
+    if not files.installed():
+        return None, {"vectors": files.HOW_TO_INSTALL}
+    try:
+        return files.fetch(files.DEFAULT_MODEL), {}
+    except Unavailable as error:
+        return None, {"vectors": str(error)}
+
+
+def _through_kernel(
+    conversations: list[Conversation], *, vectors: bool, tagged: bool
+) -> Iterator[list[str]]:
+    agents: recordings.Json = {f"reader{n}": {} for n in range(len(conversations))}
+    config = {"agents": agents, "memory": {"vectors": vectors}}
     with tempfile.TemporaryDirectory() as name, recordings.kernel(Path(name), config) as home:
         for n, conversation in enumerate(conversations):
             progress(f"conversation {n + 1} of {len(conversations)}")
@@ -80,7 +97,7 @@ def _through_kernel(conversations: list[Conversation], vectors: bool) -> Iterato
                     for turn in session.turns:
                         # Keys are searched too, so these say nothing.
                         ids[entry := f"t{len(ids):05}"] = turn.dia_id
-                        tags = locomo.tags(session, turn)
+                        tags = locomo.tags(session, turn) if tagged else []
                         task.memory.put(entry, turn.said, kind="episodic", tags=tags)
             with hkos.connect(key) as task:
                 for question in conversation.questions:
