@@ -55,6 +55,8 @@ class Ledger(Struct, dict=True):
     """The checkpoint that each task last took or restored."""
     written_by: dict[str, str] = {}
     """The line that last wrote each key."""
+    erased: dict[int, None] = {}
+    """The slots of the last erasure of keys. A write sealed under one may yet be on its way."""
 
     def __post_init__(self) -> None:
         self._sorted: list[str] = []  # Made by the first scan, so that a start need not sort.
@@ -78,10 +80,8 @@ class Ledger(Struct, dict=True):
     def decide_write(
         self, key: str, if_version: int | None, expires_ns: int = 0, now_ns: int = 0
     ) -> ev.Wrote | Refusal:
-        if if_version not in (None, found := self.get(key, now_ns).version):
-            return Conflict.because(
-                f'"{key}" is at version {found}, not {if_version}; read it again'
-            )
+        if if_version not in (None, has := self.get(key, now_ns).version):
+            return Conflict.because(f'"{key}" is at version {has}, not {if_version}; read it again')
         return ev.Wrote(key, self.version + 1, expires_ns)
 
     def decide_restore(self, task: Task, id: str | None) -> ev.Restored | Refusal:
@@ -103,14 +103,17 @@ class Ledger(Struct, dict=True):
             case ev.Wrote(key=key, version=version, expires_ns=expires_ns):
                 value, about = (record.sealed.get(part, [None])[0] for part in ("value", "about"))
                 stamp = record.labels, record.task, record.at_ns
-                self._put(key, Entry(value, version, *stamp, expires_ns, about))
+                # An erasure has overtaken it, so it ends at once.
+                late = self.erased and value and ev.slot_of(value) in self.erased
+                self._put(key, Entry(value, version, *stamp, 1 if late else expires_ns, about))
             case ev.Cleared(key=key, version=version) if self.get(key).version == version:
                 self.entries[key] = replace(self.get(key), labels={})
-            case ev.Erased(keys=keys, slots=slots):
+            case ev.Erased(keys=keys, slots=slots) if keys:
+                self.erased = dict.fromkeys(slots)
                 for key in keys:
                     self._disown(key, self.written_by.pop(key, ""))
                     self.history.pop(key, None)
-                    if not (head := self.get(key).reference) or ev.slot_of(head) in slots:
+                    if not (head := self.get(key).reference) or ev.slot_of(head) in self.erased:
                         self._drop(key)
             case ev.TaskEnded(tasks=tasks) | ev.KeyRevoked(tasks=tasks):
                 for key in [key for task in tasks for key in self.scratch.pop(task, ())]:
