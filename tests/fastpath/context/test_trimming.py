@@ -41,7 +41,7 @@ def ask(conversation: Conversation, calls: int = 1, **arguments: Any) -> PagedIn
 
 
 def test_a_conversation_that_fits_is_left_alone() -> None:
-    assert plan(talk(*(step(n, rows("a", 150)) for n in range(3))), {}) == {}
+    assert plan(talk(*(step(n, rows("a", 110)) for n in range(5))), {}) == {}
 
 
 def test_an_oversized_result_says_what_it_holds() -> None:
@@ -83,10 +83,10 @@ def test_an_old_result_that_calls_still_use_stays(eviction: str, stays: bool) ->
 
 
 def test_results_that_come_together_share_the_room() -> None:
-    steps = [step(n, rows(f"t{n}", 150)) for n in range(6)] + [step(6, "Short.")]
+    steps = [step(n, rows(f"t{n}", 110)) for n in range(8)] + [step(8, "Short.")]
     conversation = talk([call for call, _ in steps], [result for _, result in steps])
     planned = plan(conversation, {})
-    assert set(planned) == {f"r{n}" for n in range(6)}
+    assert set(planned) == {f"r{n}" for n in range(8)}
     assert BUDGET * 0.8 < conversation.tokens(planned) <= BUDGET
 
 

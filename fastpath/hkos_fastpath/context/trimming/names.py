@@ -27,9 +27,10 @@ def names_in(text: str, scanned: int = MAX_SCANNED) -> dict[str, int]:
             continue
         word = word.rstrip("(")
         names[word] = names.get(word, 0) + count
-        # The end of a path says most, and may fit where the whole does not.
-        if "/" in word and len(last := word.rstrip("/").rpartition("/")[2]) > 3:
-            names[last] = names.get(last, 0) + count
+        # A part of a path may fit where the whole does not, and a folder stands for many files.
+        for part in word.split("/") if "/" in word else ():
+            if len(part) > 3:
+                names[part] = names.get(part, 0) + count
     return names
 
 

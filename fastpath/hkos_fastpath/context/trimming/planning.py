@@ -23,7 +23,7 @@ from hkos_fastpath.context.trimming.usage import Usage
 from hkos_fastpath.inference.backend import BYTES_PER_TOKEN
 from hkos_policies.schema import Plugin
 
-OVERSIZED, PREVIEW, LARGEST_CARD = 1 / 4, 1 / 24, 1 / 32
+OVERSIZED, PREVIEW, LARGEST_CARD = 1 / 6, 1 / 12, 1 / 32
 """As shares of the budget."""
 CARD, SMALLEST_CARD = 1 / 6, 160
 """As a share of its result, and in tokens."""

@@ -10,7 +10,7 @@ from msgspec import DecodeError, Meta, Struct, json
 
 from hkos_fastpath.context.trimming.conversation import Conversation, Result, tokens_of
 from hkos_fastpath.context.trimming.cutting import head
-from hkos_fastpath.context.trimming.planning import OVERSIZED, least
+from hkos_fastpath.context.trimming.planning import least
 
 DESCRIPTION = (
     "Read or search a tool result that is marked [Paged out]. It is kept whole: use this"
@@ -28,6 +28,8 @@ PARAMETERS = {
 }
 NOTE_TOKENS = 70
 """Kept for what an answer says of itself."""
+PAGE = 1 / 4
+"""The share of the budget that one round of page-ins may take."""
 GLANCE = 1 / 4
 """The share of a full page that a search takes, or a look into a long result that gives no end."""
 AROUND_LINES, AROUND_CHARACTERS = 2, 200
@@ -73,7 +75,7 @@ def page_in(
     room = spare * 3 // (4 * calls) - NOTE_TOKENS
     if room < NOTE_TOKENS:
         return _failed("The context has no room for this. Ask for one thing at a time, or go on")
-    page = max(NOTE_TOKENS, int(conversation.budget * OVERSIZED) // calls)
+    page = max(NOTE_TOKENS, int(conversation.budget * PAGE) // calls)
     if ask.search:
         tokens = min(room, max(2 * AROUND_CHARACTERS, int(page * GLANCE)))
         return _search(result, ask.search, start, end, tokens)
