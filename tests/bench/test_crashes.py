@@ -77,8 +77,12 @@ def inherit_everything(real, parent, call, id, now_ns):
     return real(parent, replace(call, only={}), id, now_ns)
 
 
-def mix_domains(real, ledger, key):
-    return real(ledger, key.replace("bank/", "shop/"))
+def mix_domains(real, ledger, key, now_ns=0):
+    return real(ledger, key.replace("bank/", "shop/"), now_ns)
+
+
+def never_expire(real, ledger, key, entry):
+    real(ledger, key, replace(entry, expires_ns=0))
 
 
 def drop_labels(real, ledger, key, entry):
@@ -132,6 +136,8 @@ def do_nothing(*_):
         ("the log verifies", disk.Segments, "trim", keep_a_torn_line),
         ("snapshots agree", snapshots, "load", forget_used_keys),
         ("erasure", disk.Segments, "wipe", do_nothing),
+        ("erasure", Ledger, "_put", never_expire),
+        ("erasure", Ledger, "_drop", do_nothing),
     ],
 )
 def test_a_broken_core_fails_under_the_name_of_what_it_breaks(

@@ -13,13 +13,16 @@ from msgspec import json
 from hkos.abi import core, syscalls
 from hkos.abi import records as ev
 from hkos.abi.chat import Prompt
-from hkos.abi.errors import ApprovalPending, Denied, KernelError
+from hkos.abi.errors import ApprovalPending, Denied, Invalid, KernelError
+from hkos.abi.pages import Page
+from hkos.abi.syscalls.memory import MemDelete, MemPut
 from hkos.abi.tasks import CONFIDENTIAL, UNTRUSTED
 from hkos_bench.crashes.simulator.bank import OURS, STRANGERS, Bank, Order
-from hkos_bench.crashes.simulator.books import EVERYTHING, Books, Task, Write
+from hkos_bench.crashes.simulator.books import EVERYTHING, FLEETING, Books, Task, Write
 from hkos_bench.crashes.simulator.clock import US
 from hkos_bench.crashes.simulator.host import Host, Place
 from hkos_bench.crashes.simulator.terms import DOMAINS, TOOLS
+from hkos_fastpath import calls
 from hkos_fastpath.gate import namespaces
 from hkos_fastpath.gate.sessions import Session
 
@@ -50,6 +53,7 @@ class Agent:
         moves: dict[Callable[[Task], Awaitable[None]], int] = {self._pay: 10, self._retry: 8}
         moves |= {self._write: 5, self._read: 5, self._swap: 3, self._look: 2, self._infer: 2}
         moves |= {self._fork: 3, self._exit: 3, self._mark: 1, self._restore: 1, self._forge: 1}
+        moves |= {self._flit: 5, self._scribble: 1}
         while True:
             await self.host.clock.pause(200 * US)
             with suppress(KernelError):
@@ -59,7 +63,7 @@ class Agent:
 
     async def read_everything(self) -> None:
         await self._connect()
-        for key in KEYS:
+        for key in (*KEYS, FLEETING):
             await self._get(self._tasks[0], key)
 
     async def _connect(self) -> None:
@@ -182,17 +186,44 @@ class Agent:
         key, domains = self._random.choice(KEYS), [*DOMAINS.values()]
         await self._get(task, key, self._random.choice(domains) if "shared" in key else None)
 
-    async def _put(self, task: Task, key: str, if_version: int | None) -> None:
+    async def _flit(self, task: Task) -> None:
+        key, since_ns = f"{task.domain}/{FLEETING}", self.books.now_ns()
+        if (luck := self._random.random()) < 0.8:
+            await self._put(task, FLEETING, None, 0.005 if luck < 0.2 else None)
+        else:
+            gone = json.decode(await self._call(task, MemDelete(FLEETING)), type=Page)
+            self.books.wrote(task, Write(key, frozenset(), gone.version), None, since_ns)
+        await self._get(task, FLEETING)
+
+    async def _scribble(self, task: Task) -> None:
+        """As a context does. The trail checks that the key ends with its tree."""
+        place, (*_, root) = await self.host.place("gate"), task.lineage()
+        write = core.Write(f"c-scratch-{self.books.now_ns()}", task.id, f"~{root.id}/1", b"0")
+        await self.host.ask(place.process, partial(place.router.call, calls.Put(write)))
+
+    async def _put(
+        self, task: Task, key: str, if_version: int | None, ttl: float | None = None
+    ) -> None:
         write = Write(namespaces.exact(task.domain, self.name, key), frozenset(task.labels))
         value, since_ns = json.encode(len(self.books.writes)), self.books.now_ns()
         self.books.writes.append(write)
-        write.version = await self._call(task, syscalls.MemWrite(key, value, if_version))
+        if ttl:
+            page = json.decode(
+                await self._call(task, MemPut(key=key, value=value, ttl=ttl)), type=Page
+            )
+            write.version, write.expires_ns = page.version, page.expires_ns or 0
+        else:
+            write.version = await self._call(task, syscalls.MemWrite(key, value, if_version))
         self.books.wrote(task, write, if_version, since_ns)
 
     async def _get(self, task: Task, key: str, domain: str | None = None) -> int:
         name = namespaces.exact(task.domain, self.name, key, domain)
         least, since_ns = max(self.books.versions[name]), self.books.now_ns()
-        got = await self._call(task, syscalls.MemRead(key, domain))
+        try:
+            got = await self._call(task, syscalls.MemRead(key, domain))
+        except Invalid as error:
+            self.books.check(False, "erasure", f"{name} cannot be read: {error}")
+            raise
         self.books.read(task, name, got, least, since_ns)
         return got.version
 

@@ -20,6 +20,8 @@ from hkos_bench.crashes.simulator.trail import Trail
 from hkos_bench.crashes.violation import Promise, Violations
 
 EVERYTHING = "*"
+FLEETING = "shared/fleeting"
+"""The one key that is deleted, expires and is erased, and so may be found empty."""
 
 
 @dataclass(eq=False)
@@ -59,6 +61,7 @@ class Write:
     labels: frozenset[str]
     version: int = 0
     """Unknown until it is acknowledged."""
+    expires_ns: int = 0
 
 
 class Books:
@@ -99,9 +102,9 @@ class Books:
             self.check(narrow, "narrowing", f"task {task.id} holds what its parent lacks")
 
     def wrote(self, task: Task, write: Write, if_version: int | None, since_ns: int) -> None:
-        key, version = write.key, write.version
+        event = ev.Wrote(key := write.key, version := write.version, write.expires_ns)
         self.check(task.may("write", since_ns), "narrowing", f"task {task.id} wrote with no right")
-        self.acknowledged(ev.Wrote(key, version) in self.trail.events(ev.Wrote), key)
+        self.acknowledged(event in self.trail.events(ev.Wrote), key)
         if if_version is not None and not self._restorable(key):
             lost = [other for other in self.versions[key] if if_version < other < version]
             self.check(not lost, "acknowledged is durable", f"a swap of {key} overwrote {lost}")
@@ -110,7 +113,7 @@ class Books:
     def read(self, task: Task, key: str, got: Stored, least: int, since_ns: int) -> None:
         """`least` is the highest version that anybody had been shown when the call began."""
         restorable = self._restorable(key)
-        fresh = got.version >= least or (restorable and not got.json)
+        fresh = got.version >= least or (not got.json and (restorable or key.endswith(FLEETING)))
         self.check(fresh, "acknowledged is durable", f"{key} fell from {least} to {got.version}")
         if not key.startswith(f"{task.domain}/"):
             lent = key.startswith("shop/") and any(terms.lends for terms in self.terms(since_ns))
@@ -123,6 +126,9 @@ class Books:
             self.check(source.key == key, "domains", f"{key} gave the value of {source.key}")
             same = restorable or source.version in (0, got.version)
             self.check(same, "acknowledged is durable", f"{key} has another version's value")
+            self.check(
+                not 0 < source.expires_ns <= since_ns, "erasure", f"{key} has outlived its time"
+            )
             self.check(source.labels <= {*got.labels}, "taint", f"{key} has lost a label")
             task.labels |= source.labels
         self.versions[key].append(got.version)

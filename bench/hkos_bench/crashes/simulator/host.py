@@ -23,6 +23,7 @@ from hkos_bench.crashes.simulator.disk import Disk
 from hkos_bench.crashes.simulator.terms import Terms
 from hkos_bench.crashes.violation import Violations
 from hkos_fastpath.background import Background
+from hkos_fastpath.context.consulting import ContextService
 from hkos_fastpath.gate.gate import Gate
 from hkos_fastpath.gate.reloading import reload
 from hkos_fastpath.memory.cache import Cache
@@ -175,7 +176,8 @@ class Host:
                 boot = Boot(mode, process.name, str(self.home.root), rules, -1, Raw())
                 await stack.enter_async_context(core_boot.start(boot, router))
             if "context" in here:
-                Cache(router)
+                ContextService(router, Cache(router))
+                standins.serve_search(router)
             if "tools" in here:
                 standins.serve_tools(router, background, self.clock, self.bank)
             if "inference" in here:

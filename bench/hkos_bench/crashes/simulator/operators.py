@@ -13,7 +13,7 @@ from hkos.abi import records as ev
 from hkos.abi.errors import Invalid, KernelError, Unavailable
 from hkos.abi.policy import SCALE
 from hkos_bench.crashes.simulator.bank import Bank, Grant
-from hkos_bench.crashes.simulator.books import EVERYTHING, Books, Task
+from hkos_bench.crashes.simulator.books import EVERYTHING, FLEETING, Books, Task
 from hkos_bench.crashes.simulator.clock import MS
 from hkos_bench.crashes.simulator.host import Host
 from hkos_bench.crashes.simulator.terms import DOMAINS, WINDOW_NS, Terms, encoded
@@ -44,6 +44,7 @@ class Operators:
                 self._reload, self._revoke, self._revoke, self._end, self._wait, self._erase
             ),
             self._keep(self._snapshot, self._snapshot, self._rotate, self._revoke_key, self._erase),
+            self._keep(self._forget),
         )
 
     async def _keep(self, *moves: Callable[[], Awaitable[None]]) -> None:
@@ -129,6 +130,20 @@ class Operators:
             self._background.start(self._rule(record.call))
         await self._order(core.Declare(ev.Erased([slot], [record.task])))
         self.books.check(not any(self._trail.key(slot)), "erasure", f"key {slot} is still on disk")
+
+    async def _forget(self) -> None:
+        """Erase a key of memory, while it is being read and written."""
+        await self._order(core.Sign())
+        key = f"{self._random.choice([*DOMAINS.values()])}/{FLEETING}"
+        writes = [(r.event, r.sealed) for r in self._trail.records(ev.Wrote) if r.sealed]
+        held = {
+            e.version: ev.slot_of(sealed["value"][0])
+            for e, sealed in writes
+            if isinstance(e, ev.Wrote) and e.key == key
+        }
+        if slots := [slot for slot in sorted({*held.values()}) if any(self._trail.key(slot))]:
+            await self._order(core.Declare(ev.Erased(slots, [], [key]), [key]))
+            self.books.versions[key].append(max(held) + 1)
 
     async def _rotate(self) -> None:
         await self._order(core.Rotate())

@@ -1,4 +1,4 @@
-"""The two services that reach outside the kernel, with a simulated far end."""
+"""The services that reach outside the kernel, with a simulated far end."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,6 +14,7 @@ from hkos_bench.crashes.simulator.bank import STRANGERS, Bank
 from hkos_bench.crashes.simulator.clock import MS, US, Clock
 from hkos_fastpath import calls
 from hkos_fastpath.background import Background
+from hkos_fastpath.memory.calls import Embed
 from hkos_fastpath.tools.effects import Effects
 
 PROMPT_TOKENS = 10
@@ -64,6 +65,11 @@ def serve_inference(router: Router, clock: Clock) -> None:
 
     router.serve({calls.Count: count, calls.Generate: generate}, to=["gate"])
     router.serve({calls.Retune: _agree, calls.Announce: _agree}, to=["gate"])
+
+
+def serve_search(router: Router) -> None:
+    """With no embedding model."""
+    router.serve({Embed: _agree}, to=["gate"])
 
 
 async def _agree(_: object) -> None:

@@ -92,6 +92,10 @@ class Trail:
             self._folded.apply(record)
         except (Exception, SystemExit) as error:  # noqa: BLE001 - no start would get past it
             self._check(False, "recovery", f"record {self.length} cannot be applied: {error!r}")
+        if isinstance(record.event, ev.TaskEnded | ev.KeyRevoked):
+            ended = tuple(f"~{task}/" for task in record.event.tasks)
+            left = [key for key in self._folded.ledger.entries if key.startswith(ended)]
+            self._check(not left, "erasure", f"{left} did not end with their task")
         return record
 
     def _segments(self, folder: Path, suffix: str) -> list[tuple[int, bytes]]:
