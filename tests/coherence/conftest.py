@@ -9,7 +9,8 @@ from hkos import operator
 from hkos.abi import core
 from hkos.home import Home
 from tests.e2e.conftest import SHOP, TOOLS
-from tests.kernel import MODES, Kernel
+from tests.kernel import MODES
+from tests.mcp.kit import Desk
 
 CONFIG = """
 [memory]
@@ -21,7 +22,7 @@ shares = [{ to = "billing", memory = ["shared/faq/*"] }]
 domain = "support"
 [agents.writer]
 domain = "support"
-tools = ["ticket"]
+tools = ["ticket", "memory_*"]
 [agents.payer]
 domain = "billing"
 """
@@ -29,7 +30,7 @@ domain = "billing"
 _names = itertools.count()
 
 
-class Site(Kernel):
+class Site(Desk):
     def ask(self, order):
         return operator.ask(Home(self.home), order)
 
@@ -45,7 +46,7 @@ def kernel(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("coherence")
     (folder / "shop.py").write_text(SHOP)
     (folder / "ledger").mkdir()
-    with Site(folder, CONFIG + TOOLS, request.param) as kernel:
+    with Site(folder, CONFIG + TOOLS, mode=request.param) as kernel:
         yield kernel
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -51,6 +52,36 @@ def test_writes_and_deletes_reach_readers_in_every_domain(site, reader, writer, 
             writer.memory.put(key, 3, if_version=0)
         writer.memory.delete(key)
         assert values() == [None] * 3
+
+
+@once
+async def test_a_write_through_mcp_reaches_a_reader(site, reader, key):
+    async with site.client(site.key("writer")) as session:
+        assert cached(reader, key) is None
+        await session.call_tool("memory_put", {"key": key, "value": "new"})
+        assert cached(reader, key).value == "new"
+        await session.call_tool("memory_delete", {"key": key})
+        assert reader.memory.get(key) is None
+
+
+@once
+def test_a_reload_that_ends_a_share_ends_its_leases(site, writer, key):
+    writer.mem_write(key, "lent")
+    shared = (file := site.folder / "hkos.toml").read_text()
+    with site.connect("payer") as payer, ThreadPoolExecutor() as pool:
+        file.write_text(shared.replace("shared/faq/*", "shared/other/*"))
+        try:
+            reloading = pool.submit(site.cli, "reload")
+            with suppress(hkos.Denied):
+                while not reloading.done():  # It holds a lease all the while.
+                    payer.memory.get(key, domain="support")
+                    time.sleep(0.01)
+            reloading.result()
+            with pytest.raises(hkos.Denied):
+                payer.memory.get(key, domain="support")
+        finally:
+            file.write_text(shared)
+            site.cli("reload")
 
 
 def test_a_restore_reaches_the_agents_other_tasks(site, writer):

@@ -39,6 +39,16 @@ def test_the_past_is_the_askers_own(site):
     assert len(site.operator.json("audit", "state")["memory"]) == 2
 
 
+def test_memory_is_searched_and_exported_within_the_askers_domains(site):
+    (found,) = site.blue.json("memory", "search", "secret")["pages"]
+    assert found["value"] == "navy secret"
+    site.blue.cli("memory", "export", "--history", "--out", "all.jsonl")
+    assert json.loads((site.blue.work / "all.jsonl").read_text()) == found
+    assert site.blue.json("memory", "export", "--prefix", "crimson/") == []
+    for order in (["erase", "--yes"], ["trust"]):
+        assert "only root" in site.blue.refused("memory", *order, found["key"])
+
+
 def test_following_goes_on_across_a_restart(site):
     with site.blue.start("-m", "hkos", "audit", "log", "--follow", "--json") as follower:
         try:
