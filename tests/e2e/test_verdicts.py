@@ -76,7 +76,12 @@ def test_the_same_calls_get_the_same_verdicts_on_every_door(boot, model, backend
         assert "never shown" not in said.text
     # The refund is the kernel's own tool, which is charged only when it runs.
     assert kernel.budget("agent one")["spent"] == 7 * 10
-    assert len(kernel.records("Refused")) == 14 * (len(forbidden) - 1)
+    refused = kernel.records("Refused")
+    waiting = [each for each in refused if each["event"]["code"] == "ApprovalPending"]
+    assert len(refused) - len(waiting) == 14 * (len(forbidden) - 1)
+    # Each of the 13 tasks is on record once as having met the hold: the SDK's asked twice.
+    tasks = [each["task"] for each in (*kernel.records("Held"), *waiting)]
+    assert len(tasks) == len(set(tasks)) == 13
     assert [hold["tool"] for hold in kernel.json("approvals")] == ["own_undeclared"]
 
 
