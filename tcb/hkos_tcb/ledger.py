@@ -100,12 +100,13 @@ class Ledger(Struct, dict=True):
 
     def apply(self, record: ev.Record) -> None:
         match record.event:
-            case ev.Wrote(key=key, version=version, expires_ns=expires_ns):
-                value, about = (record.sealed.get(part, [None])[0] for part in ("value", "about"))
-                stamp = record.labels, record.task, record.at_ns
+            case ev.Wrote() as wrote:
+                value = record.sealed["value"][0] if record.sealed else None
+                about = record.sealed["about"][0] if "about" in record.sealed else None
                 # An erasure has overtaken it, so it ends at once.
                 late = self.erased and value and ev.slot_of(value) in self.erased
-                self._put(key, Entry(value, version, *stamp, 1 if late else expires_ns, about))
+                stamp = record.labels, record.task, record.at_ns, 1 if late else wrote.expires_ns
+                self._put(wrote.key, Entry(value, wrote.version, *stamp, about))
             case ev.Cleared(key=key, version=version) if self.get(key).version == version:
                 self.entries[key] = replace(self.get(key), labels={})
             case ev.Erased(keys=keys, slots=slots) if keys:
