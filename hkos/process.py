@@ -16,6 +16,7 @@ from types import ModuleType
 import uvloop
 from msgspec import msgpack
 
+from hkos import wire
 from hkos.placement import CORE, FAST_PATH, MODES, Boot
 from hkos.router import Router
 
@@ -24,8 +25,7 @@ LAYERS = {"hkos_tcb.boot": CORE, "hkos_fastpath.boot": FAST_PATH}
 
 
 def main() -> None:
-    message = sys.stdin.buffer.read(int.from_bytes(sys.stdin.buffer.read(4)))
-    boot = msgpack.decode(message, type=Boot)
+    boot = msgpack.decode(wire.receive(sys.stdin.buffer), type=Boot)
     logging.basicConfig(format=f"%(asctime)s {boot.process}: %(message)s")
     services = set(MODES[boot.mode].processes[boot.process])
     layers = [import_module(name) for name, held in LAYERS.items() if services & set(held)]

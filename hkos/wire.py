@@ -1,6 +1,7 @@
 """Frames on a stream socket: four bytes of length, big-endian, then that many bytes."""
 
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from hkos.abi.errors import Invalid
 
@@ -9,6 +10,11 @@ MAX_FRAME_BYTES = 16 << 20
 
 def frame(body: bytes) -> bytes:
     return len(body).to_bytes(4) + body
+
+
+def receive(stream: BinaryIO) -> bytes:
+    """One frame, from a peer that is trusted with its length."""
+    return stream.read(int.from_bytes(stream.read(4)))
 
 
 class Frames:

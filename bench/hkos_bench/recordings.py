@@ -3,7 +3,6 @@
 import gzip
 import http.client
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from typing import Any, TypeVar
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
-from hkos import operator
+from hkos import operator, python
 from hkos.abi import core
 from hkos.abi.errors import Invalid, OverBudget, Unavailable
 from hkos.home import Home
@@ -119,7 +118,7 @@ class Stage:
     def records(self, kind: str) -> Iterator[Json]:
         """Those of one kind so far, with their payloads."""
         operator.ask(self._home, core.Sign())
-        command = [sys.executable, "-P", "-m", "hkos", "audit", "log", "--json", "--payloads"]
+        command = python.module("hkos", "audit", "log", "--json", "--payloads")
         log = json.decode(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
         return (record for record in log if record["event"]["type"] == kind)
 

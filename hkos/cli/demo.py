@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 
+from hkos import python
 from hkos.abi import records as ev
 from hkos.abi.errors import Denied, Unavailable
 from hkos.cli.audit.why import show
@@ -83,7 +84,7 @@ def _lay_out(folder: Path | None, model: str) -> Path:
 
 
 def _launch(folder: Path, agent: str, *program: str) -> subprocess.Popen[bytes]:
-    run = [sys.executable, "-P", "-m", "hkos", "run", "--as", agent, "--"]
+    run = python.module("hkos", "run", "--as", agent, "--")
     return subprocess.Popen(
         [*run, sys.executable, *program],
         cwd=folder / "desk",

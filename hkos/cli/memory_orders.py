@@ -39,7 +39,7 @@ def erase(options: Namespace) -> None:
         tasks = f", and the payloads of {some(done.tasks)}" * bool(done.tasks)
         print(inert(f"Erased {some(done.keys)}{tasks}."))
     else:
-        print("It was erased already.")
+        print("Nothing of it is left to erase.")
 
 
 def trust(options: Namespace) -> None:

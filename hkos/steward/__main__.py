@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec import msgpack
 
+from hkos import wire
 from hkos.abi.errors import KernelError
 from hkos.home import Home
 from hkos.steward import orders, retention, snapshotting
@@ -52,7 +53,7 @@ def _die_with_supervisor() -> None:
 
 
 def main(home: Home) -> int:
-    message = sys.stdin.buffer.read(int.from_bytes(sys.stdin.buffer.read(4)))
+    message = wire.receive(sys.stdin.buffer)
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     trouble = "; ".join(tend(home, msgpack.decode(message, type=Audit)))
     if trouble and trouble != upkeep.read(home).trouble:

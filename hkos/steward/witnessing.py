@@ -20,6 +20,7 @@ from pathlib import Path
 
 from msgspec import json, msgpack
 
+from hkos import wire
 from hkos.home import Home
 from hkos.supervisor import upkeep, witnesses
 from hkos_policies.schema import Audit
@@ -179,7 +180,7 @@ def _line(point: Checkpoint) -> bytes:
 
 
 def main(home: Home, cwd: str) -> None:
-    message = sys.stdin.buffer.read(int.from_bytes(sys.stdin.buffer.read(4)))
+    message = wire.receive(sys.stdin.buffer)
     audit = msgpack.decode(message, type=Audit)
     timeout_s = audit.witness_timeout_s
     folders = [Folder(Path(folder), timeout_s, home) for folder in audit.witness_folders]

@@ -3,14 +3,13 @@
 import hashlib
 import os
 import socket
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec import Raw, msgpack
 
-from hkos import dial
+from hkos import dial, python
 from hkos.home import Home
 from hkos.placement import CORE, MODES, Boot
 from hkos.supervisor.tools import sandbox_secrets, spawner_spec
@@ -82,7 +81,7 @@ class Plan:
 
         sandbox_secrets(self.config)  # so that a missing one stops the start, and not the spawner
         lines = [self._line("spawner")[1].fileno(), self._line("proxy")[0].fileno()]
-        arguments = _module("hkos_sandbox.spawner", *map(str, lines))
+        arguments = python.module("hkos_sandbox.spawner", *map(str, lines))
         groups = [Group([Program("spawner", arguments, _environment(*_SANDBOX), lines, spec)])]
         for name, model in self._embedded().items():
             # A model that nobody asked for is not downloaded until somebody does.
@@ -91,14 +90,14 @@ class Plan:
             groups.append(self._worker("embedder", "encoder", local, at_once=False))
         if self.config.audit.witness_folders or self.config.audit.witness_commands:
             cwd = str(self.path.parent if self.path else self.home.root)
-            arguments = _module("hkos.steward.witnessing", str(self.home.root), cwd)
+            arguments = python.module("hkos.steward.witnessing", str(self.home.root), cwd)
             environment = _environment(*_SANDBOX, *_NETWORK) | witness_variables(self.config)
             groups.append(Group([Program("witnesses", arguments, environment, [], self._audit)]))
         return groups
 
     def steward(self) -> Program:
         """One round of its work."""
-        arguments = _module("hkos.steward", str(self.home.root))
+        arguments = python.module("hkos.steward", str(self.home.root))
         return Program("steward", arguments, _environment("TMPDIR"), [], self._audit)
 
     def reader(self, listener: socket.socket) -> Group:
@@ -108,13 +107,13 @@ class Plan:
             return msgpack.encode(policy.build(self.config))
 
         passed = [listener.fileno()]
-        arguments = _module("hkos.reader", str(listener.fileno()), str(self.home.root))
+        arguments = python.module("hkos.reader", str(listener.fileno()), str(self.home.root))
         return Group([Program("reader", arguments, _environment(*_SANDBOX), passed, rules)])
 
     def _worker(self, name: str, package: str, model: str, at_once: bool) -> Group:
         answering = self._line(name)[1]
         line, module = answering.fileno(), f"hkos_fastpath.inference.{package}"
-        arguments = _module(module, str(line), model, str(self.home.root))
+        arguments = python.module(module, str(line), model, str(self.home.root))
         worker = Program(name, arguments, _environment(*_SANDBOX, *_NETWORK, *_HUB), [line])
         return Group([worker], on_demand=None if at_once else answering)
 
@@ -147,7 +146,7 @@ class Plan:
         environment = _environment() if core_only else _environment(*_SANDBOX, *_NETWORK)
         environment |= _ALLOCATOR | (_SEARCH if "context" in services else {})
         passed = [ready_fd, *descriptors.values()]
-        return Program(name, _module("hkos.process"), environment, passed, boot)
+        return Program(name, python.module("hkos.process"), environment, passed, boot)
 
     def _audit(self) -> bytes:
         return msgpack.encode(self.config.audit)
@@ -226,10 +225,6 @@ def _keys(section: str, entries: Mapping[str, Model | Mcp]) -> dict[str, str]:
             variable = entries[name].key_env
             raise ConfigError(f"[{section}.{name}]: key_env: ${variable} holds no key; set it")
     return keys
-
-
-def _module(name: str, *arguments: str) -> list[str]:
-    return [sys.executable, "-P", "-m", name, *arguments]
 
 
 def _environment(*names: str) -> dict[str, str]:

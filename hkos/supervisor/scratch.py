@@ -2,11 +2,11 @@
 
 import os
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from hkos import python
 from hkos.abi.errors import Unavailable
 from hkos.home import Home
 from hkos.supervisor import status
@@ -17,7 +17,7 @@ def kernel(folder: Path, *options: str) -> Iterator[Home]:
     """Runs `folder`/hkos.toml with its state in `folder`/state, and points the SDK at it."""
     home = Home(folder.resolve() / "state")
     pointers = {"HKOS_HOME": str(home.root), "HKOS_SOCKET": str(home.gate_socket)}
-    command = [sys.executable, "-P", "-m", "hkos", "up", *options]
+    command = python.module("hkos", "up", *options)
     with (
         _in_environment(pointers),
         subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as supervisor,

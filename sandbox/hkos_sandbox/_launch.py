@@ -3,12 +3,11 @@
 import os
 import socket
 import subprocess
-import sys
 from typing import IO, Any
 
 from msgspec import msgpack
 
-from hkos import wire
+from hkos import python, wire
 from hkos_sandbox._plan import LANDLOCK_VARIABLE, TIER_VARIABLE, Plan, Probe, Refused
 
 Stream = int | IO[Any] | None
@@ -29,7 +28,7 @@ def begin(
     try:
         fds = (theirs.fileno(), caller)
         keeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", "hkos_sandbox._keeper", *map(str, fds)],
+            python.module("hkos_sandbox._keeper", *map(str, fds)),
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import struct
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
@@ -11,7 +10,7 @@ from subprocess import DEVNULL
 
 from msgspec import MsgspecError, json, msgpack, structs
 
-from hkos import wire
+from hkos import python, wire
 from hkos.abi.tools import Ready, Unstartable
 from hkos_sandbox import _launch
 from hkos_sandbox._census import INTERVAL_S, Family, Process, excess
@@ -59,7 +58,7 @@ class Sandbox:
         self._line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._line.setblocking(False)
         with theirs:
-            argv = (sys.executable, "-P", "-m", "hkos_sandbox._zygote", str(theirs.fileno()))
+            argv = tuple(python.module("hkos_sandbox._zygote", str(theirs.fileno())))
             plan = structs.replace(plan, argv=argv, pass_fds=(theirs.fileno(),), limited=False)
             self._keeper, channel = _launch.begin(plan, DEVNULL, DEVNULL, DEVNULL)
         self.life = asyncio.create_task(self._live(channel))

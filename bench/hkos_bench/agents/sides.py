@@ -2,14 +2,13 @@
 
 import asyncio
 import subprocess
-import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 
 import hkos
-from hkos import dial, operator
+from hkos import dial, operator, python
 from hkos.abi import core
 from hkos.abi.chat import Prompt, Reply
 from hkos.abi.syscalls import Priority
@@ -36,7 +35,7 @@ def bare_engine(model: str) -> Iterator[Engine]:
     """A worker with no kernel."""
     calling, answering = dial.make_line()
     fd = answering.fileno()
-    worker = [sys.executable, "-P", "-m", "hkos_fastpath.inference.engine", str(fd), model]
+    worker = python.module("hkos_fastpath.inference.engine", str(fd), model)
     with calling, answering, subprocess.Popen(worker, stdin=subprocess.PIPE, pass_fds=[fd]):
         yield Engine(Line(calling))
 

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import tempfile
 import time
 import tracemalloc
@@ -15,6 +14,7 @@ from statistics import median
 
 from msgspec import json
 
+from hkos import python
 from hkos.abi import records as ev
 from hkos.abi.errors import Unavailable
 from hkos.home import Home
@@ -127,7 +127,7 @@ def _asking(home: Home, length: int) -> dict[str, float]:
 
 
 def _hkos(home: Home, *arguments: str) -> None:
-    command, env = [sys.executable, "-P", "-m", "hkos", *arguments], {"HKOS_HOME": str(home.root)}
+    command, env = python.module("hkos", *arguments), {"HKOS_HOME": str(home.root)}
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
     if done.returncode or not done.stdout:
         raise Unavailable(f"hkos {' '.join(arguments)} failed: {done.stderr}")

@@ -20,6 +20,7 @@ import uvloop
 from msgspec import json
 from msgspec.structs import replace
 
+from hkos import python
 from hkos.abi.chat import Reply, ToolCall, Usage
 from hkos_bench.modes import episodes, tickets
 from hkos_bench.recordings import Episode, Json
@@ -39,7 +40,7 @@ def started(data: Path | None) -> Iterator[str]:
     """Its base address."""
     with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
         port, fd = listener.getsockname()[1], listener.fileno()
-        command = [sys.executable, "-P", "-m", __name__, str(fd), *([str(data)] if data else [])]
+        command = python.module(__name__, str(fd), *([str(data)] if data else []))
         process = subprocess.Popen(
             command, stdin=subprocess.PIPE, pass_fds=[fd], start_new_session=True
         )

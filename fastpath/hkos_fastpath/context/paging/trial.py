@@ -10,6 +10,7 @@ import sys
 
 from msgspec import msgpack
 
+from hkos import python
 from hkos_policies.problems import ConfigError, at
 from hkos_policies.schema import Config, Plugin
 
@@ -26,7 +27,7 @@ def check_policies(config: Config) -> None:
 
 
 def _tried(plugin: Plugin) -> bytes:
-    command = [sys.executable, "-P", "-m", __name__]
+    command = python.module(__name__)
     try:
         sent = msgpack.encode(plugin)
         return subprocess.run(command, input=sent, capture_output=True, timeout=PATIENCE_S).stdout

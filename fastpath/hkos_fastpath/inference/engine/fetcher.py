@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from hkos import python
 from hkos.abi.errors import Unavailable
 from hkos_fastpath.inference.engine import lifeline, models
 
@@ -17,7 +18,7 @@ def fetch_apart(model: str) -> Path:
 
 def run_apart(module: str, model: str) -> str:
     """What it printed. If it fails, that is the cause."""
-    command = [sys.executable, "-P", "-m", module, model]
+    command = python.module(module, model)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         # Not `communicate`, which would close the child's lifeline.
         assert child.stdout
