@@ -39,7 +39,7 @@ def erase(options: Namespace) -> None:
         tasks = f", and the payloads of {some(done.tasks)}" * bool(done.tasks)
         print(inert(f"Erased {some(done.keys)}{tasks}."))
     else:
-        print("Nothing of it is left to erase.")
+        print("It was erased already, or never held a value.")
 
 
 def trust(options: Namespace) -> None:

@@ -67,10 +67,10 @@ class Service:
         id = call.id or _new_id("t")
         seal = core.Seal(parent.slot if parent else None, {"goal": [call.goal]}, id)
         slot, sealed = await self._router.call(seal)
-        event = self._state.decide_start(call, id, slot, now_ns=time.time_ns())
+        event = self._state.decide_start(call, id, slot, now_ns=(now_ns := time.time_ns()))
         if isinstance(event, Refusal):
             await self._journal.refuse(event, ("start", ""), call.call, parent)
-        fact = ev.record(event, call.call, event.task, sealed, time.time_ns(), uid)
+        fact = ev.record(event, call.call, event.task, sealed, now_ns, uid)
         await self._announce(fact, [id])
         return id
 

@@ -11,9 +11,6 @@ from hkos.abi.policy import Right
 from hkos.abi.tasks import Task
 from hkos_tcb.capabilities import Capabilities
 
-SLACK_NS = 10**9
-"""Between a look at the clock for a verdict, and the look for its record."""
-
 
 def asked_for(task: Task, capabilities: Capabilities, now_ns: int) -> core.Start:
     """Whatever `task` has less of than it would have inherited, it asked for."""
@@ -36,7 +33,7 @@ def asked_for(task: Task, capabilities: Capabilities, now_ns: int) -> core.Start
 
 
 def alike(recorded: ev.TaskStarted, again: ev.TaskStarted) -> bool:
-    """But for the numbering of capabilities, and the moment at which the clock was read."""
+    """But for the numbering of capabilities."""
     one, other = recorded.task, again.task
     return (
         all(_names(one, right) == _names(other, right) for right in get_args(Right))
@@ -52,4 +49,4 @@ def _names(task: Task, right: Right) -> list[str]:
 def _ends_sooner(one: Task, other: Task) -> bool:
     if one.deadline_ns is None or other.deadline_ns is None:
         return one.deadline_ns is not None
-    return one.deadline_ns < other.deadline_ns - SLACK_NS
+    return one.deadline_ns < other.deadline_ns

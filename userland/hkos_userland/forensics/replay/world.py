@@ -16,12 +16,13 @@ from hkos_fastpath.tools.mcp.names import READS
 from hkos_policies import hosts
 from hkos_tcb.capabilities import digest
 from hkos_userland.forensics import trial
-from hkos_userland.forensics.replay import starts
 from hkos_userland.forensics.replay.calls import Call, Ruling
 from hkos_userland.forensics.replay.past import Past, between
 from hkos_userland.forensics.source import Source
 from hkos_userland.forensics.state import State
 
+SLACK_NS = 10**9
+"""Between a look at the clock for a verdict, and the look for its record."""
 LAG_NS = 10 * 10**9
 """The longest that news from the core takes to reach another process. Links time out sooner."""
 
@@ -89,7 +90,7 @@ class World:
     def _rulings(self, call: Call) -> Iterator[Ruling]:
         # A refusal may be of a call that was cut short, so it is judged as of its end.
         at_ns = call.record.at_ns if isinstance(call.recorded, Refusal) else call.began_ns
-        for now_ns in (at_ns, at_ns - starts.SLACK_NS, at_ns + starts.SLACK_NS // 100):
+        for now_ns in (at_ns, at_ns - SLACK_NS, at_ns + SLACK_NS // 100):
             for task, policy in self._moments(call):
                 yield task if isinstance(task, Refusal) else self._rule(call, task, policy, now_ns)
         if call.recorded is None and call.fingerprint:
