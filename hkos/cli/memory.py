@@ -8,7 +8,7 @@ from itertools import groupby
 from hkos.abi import pages
 from hkos.abi.core import Value
 from hkos.abi.errors import Invalid
-from hkos.cli.audit.export_file import created
+from hkos.cli.new_file import created
 from hkos.cli.output import inert, json_text, print_json, print_table
 from hkos.home import Home
 from hkos.reader import client

@@ -11,8 +11,8 @@ from hkos import operator
 from hkos.abi import core
 from hkos.abi.errors import KernelError, Unavailable
 from hkos.cli.audit.asking import ask, ask_one
-from hkos.cli.audit.export_file import created
 from hkos.cli.audit.log import selection
+from hkos.cli.new_file import created
 from hkos.cli.output import inert, json_text, print_json
 from hkos.home import Home
 from hkos.reader.queries.exporting import Export, Report

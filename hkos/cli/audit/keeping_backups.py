@@ -1,17 +1,16 @@
 """`hkos audit backup`, `restore` and `reconcile`."""
 
-import os
 import shlex
-import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
 from hkos import lobby, operator
-from hkos.abi.errors import Denied, Invalid
+from hkos.abi.errors import Invalid
 from hkos.abi.records import Reconciled
 from hkos.cli import configuration
 from hkos.cli.audit.keeping import as_owner, confirm, keeping, some
+from hkos.cli.new_file import created
 from hkos.cli.output import clock, inert, print_json
 from hkos.home import Home
 from hkos.steward import backup as backups
@@ -24,20 +23,10 @@ from hkos_tcb.chain import Corrupt
 
 def backup(options: Namespace) -> None:
     target: Path = options.file.absolute()
-    if os.path.lexists(target):
-        raise Denied(f"{target} exists, and is left as it is; name a new file")
-    if not target.parent.is_dir():
-        raise Invalid(f"there is no folder {target.parent}; create it")
     if target.parent.resolve().is_relative_to(Home.find().root.resolve()):
         raise Invalid("a backup in the state folder would be lost with it; name another place")
-    descriptor, draft = tempfile.mkstemp(".partial", ".hkos-backup-", target.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file, keeping("back it up") as home:
-            manifest = backups.write(home, file)
-        disk.sync(Path(draft))
-        Path(draft).rename(target)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    with created(target) as file, keeping("back it up") as home:
+        manifest = backups.write(home, file)
     disk.sync(target.parent)
     if options.json:
         print_json({"file": str(target), "records": manifest.records, "holds_keys": True})

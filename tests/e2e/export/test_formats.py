@@ -8,7 +8,7 @@ import pytest
 
 from hkos.abi.errors import Invalid
 from hkos.abi.records import HotEvent
-from hkos.cli.audit.export_file import created
+from hkos.cli.new_file import created
 from hkos_userland.forensics import report
 from hkos_userland.forensics.bundle import opened
 from hkos_userland.forensics.selection import ALL

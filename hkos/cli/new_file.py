@@ -1,4 +1,4 @@
-"""Where an export goes: a private file that appears whole or not at all, or standard output."""
+"""Where an export or a backup goes: a private file that appears whole or not at all, or standard output."""
 
 import os
 import sys
@@ -20,8 +20,8 @@ def created(path: Path | None) -> Iterator[IO[bytes]]:
     if os.path.lexists(path):
         raise taken
     if not os.access(path.parent, os.W_OK | os.X_OK):
-        raise Invalid(f"{path.parent} is not a folder that you can write to; choose another --out")
-    with NamedTemporaryFile(dir=path.parent, prefix=".hkos-export-", delete=False) as draft:
+        raise Invalid(f"{path.parent} is not a folder that you can write to; choose another")
+    with NamedTemporaryFile(dir=path.parent, prefix=".hkos-draft-", delete=False) as draft:
         try:
             yield draft
             draft.flush()
