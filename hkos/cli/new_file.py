@@ -1,4 +1,4 @@
-"""Where an export or a backup goes: a private file that appears whole or not at all, or standard output."""
+"""Where an export or a backup goes: a private file that appears whole, or standard output."""
 
 import os
 import sys
