@@ -1,8 +1,5 @@
 """Where things are in the state folder."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -31,13 +28,3 @@ class Home:
         from hkos.lobby import find  # The core is told its folder, and does without this.
 
         return find()
-
-
-@contextmanager
-def address(socket: Path) -> Iterator[str]:
-    """A name for `socket` that fits the 108 bytes of a unix address, however deep it lies."""
-    folder = os.open(socket.parent, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{folder}/{socket.name}"
-    finally:
-        os.close(folder)

@@ -12,7 +12,8 @@ from hkos import wire
 from hkos.abi.core import Call
 from hkos.abi.envelope import Envelope, answer_type, wrap
 from hkos.abi.errors import Denied, Invalid, Refusal, Unavailable
-from hkos.home import Home, address
+from hkos.address import address
+from hkos.home import Home
 from hkos.supervisor import status
 
 R = TypeVar("R")

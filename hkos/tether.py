@@ -10,7 +10,8 @@ from hkos import operator
 from hkos.abi import core
 from hkos.abi.errors import KernelError, Unavailable
 from hkos.abi.runs import MAX_GOAL_CHARS, Bind, Confinement, Door, State
-from hkos.home import Home, address
+from hkos.address import address
+from hkos.home import Home
 
 MAX_RECORDED_CHARS = 128 << 10
 

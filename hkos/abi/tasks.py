@@ -49,9 +49,13 @@ class Task(Struct, frozen=True, omit_defaults=True):
     """Whether its tree is a run, whose processes a launcher stands over."""
 
     @property
+    def root(self) -> str:
+        return self.ancestors[0] if self.ancestors else self.id
+
+    @property
     def scratch(self) -> str:
         """How the memory keys begin that are its tree's alone, and end with it."""
-        return f"~{(self.ancestors or [self.id])[0]}/"
+        return f"~{self.root}/"
 
 
 class Rights:

@@ -9,7 +9,8 @@ from msgspec import msgpack
 
 from hkos import wire
 from hkos.abi.errors import Unavailable
-from hkos.home import Home, address
+from hkos.address import address
+from hkos.home import Home
 from hkos.operator import inside, not_running
 from hkos.supervisor import status
 from hkos_fastpath.context.paging.trial import check_policies

@@ -15,7 +15,8 @@ from pathlib import Path
 
 from hkos import lobby
 from hkos.abi.errors import Unavailable
-from hkos.home import Home, address
+from hkos.address import address
+from hkos.home import Home
 from hkos_policies.loader import listen_address
 from hkos_policies.schema import Config
 

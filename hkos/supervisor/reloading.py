@@ -16,7 +16,8 @@ from msgspec.structs import replace
 from hkos import operator, wire
 from hkos.abi import core
 from hkos.abi.errors import KernelError, Unavailable
-from hkos.home import Home, address
+from hkos.address import address
+from hkos.home import Home
 from hkos.supervisor.keeper import Keeper
 from hkos.supervisor.plan import Plan, check_secrets
 from hkos.supervisor.status import RELOAD_SOCKET

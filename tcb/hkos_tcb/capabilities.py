@@ -113,7 +113,7 @@ class Capabilities(Struct, dict=True):
 
     def decide_taint(self, task: Task, labels: list[str]) -> ev.Tainted:
         # One program holds a whole tree of tasks, so what one has seen, all have.
-        return ev.Tainted(self.subtree((task.ancestors or [task.id])[0]), sorted(labels))
+        return ev.Tainted(self.subtree(task.root), sorted(labels))
 
     def apply(self, record: ev.Record) -> None:
         if type(record.event) in IGNORED:

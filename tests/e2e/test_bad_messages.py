@@ -7,7 +7,7 @@ from msgspec import Raw, msgpack
 
 import hkos
 from hkos import wire
-from hkos.home import address
+from hkos.address import address
 from tests.kernel import eventually
 
 AGENTS = """

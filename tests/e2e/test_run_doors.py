@@ -13,7 +13,8 @@ from msgspec import msgpack
 import hkos
 from hkos import dial
 from hkos.abi.runs import HOST, SDK_LINE_VARIABLE, SDK_PORT_VARIABLE, Bind
-from hkos.home import Home, address
+from hkos.address import address
+from hkos.home import Home
 from hkos.tether import Tether
 from hkos_fastpath.gate.runs import MAX_CONNECTIONS_PER_RUN
 from tests.e2e.doors import APIS, Doors

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 import hkos
-from hkos.home import address
+from hkos.address import address
 from tests.users.rig import BLUE, RED, SERVICE, STRANGER, TEAMS, connect
 
 MODEL = '[models.default]\nurl = "http://127.0.0.1:9/v1"\n'

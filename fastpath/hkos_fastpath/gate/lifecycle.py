@@ -120,7 +120,7 @@ class Lifecycle:
     async def taint(self, entered: Entered, labels: Iterable[str]) -> None:
         """Label the task, durably, before it sees the content that carries these labels."""
         # Labels are the whole tree's. A child may have ended while its effect ran.
-        root = (entered.author.ancestors or [entered.author.id])[0]
+        root = entered.author.root
         if lacking := self._lacks(root, labels):
             self._tracing.mark(entered.author, lacking)
             async with self._tainting.setdefault(root, asyncio.Lock()):

@@ -42,7 +42,7 @@ class Tracing:
         agent = self._config.agents.get(task.agent)
         if not (agent and (agent.tools or agent.observe)):
             return None
-        root, tasks = (task.ancestors or [task.id])[0], self._by_key[task.key]
+        root, tasks = task.root, self._by_key[task.key]
         if (kept := tasks.get(root)) is None:
             kept = tasks[root] = _Kept(Sources(self._config.tools))
             for label in (self._table.tasks.get(root) or task).labels:

@@ -13,7 +13,8 @@ from hkos import dial, wire
 from hkos.abi import runs, syscalls
 from hkos.abi.envelope import Envelope, answer_type, wrap
 from hkos.abi.errors import Denied, InDoubt, Invalid, Refusal, Unavailable
-from hkos.home import Home, address
+from hkos.address import address
+from hkos.home import Home
 
 LOGIN_S = 15
 

@@ -14,7 +14,7 @@ def tasks_behind(view: View, subjects: list[str]) -> set[str]:
     found = set[str]().union(*(_named(view, subject) for subject in subjects))
     starts, earlier = Selection(tasks=tuple(found), kinds=("TaskStarted",)), _earlier(view)
     named = (task for task in (*earlier, *family.started(view.records(starts))) if task.id in found)
-    for root, agent in {(task.ancestors or [task.id])[0]: task.agent for task in named}.items():
+    for root, agent in {task.root: task.agent for task in named}.items():
         found |= {root} | family.descendants(view, root, agent) | family.below(root, earlier)
     return found
 

@@ -228,7 +228,7 @@ class Seen:
     def _tree(self, record: ev.Record) -> _Tree:
         if record.task not in self._trees:
             task = self._state.capabilities.tasks.get(record.task)
-            root = task.ancestors[0] if task and task.ancestors else record.task
+            root = task.root if task else record.task
             if root not in self._trees:
                 sources = Sources(self._then), Sources(self._other)
                 self._trees[root] = _Tree(record.agent, sources, task.key if task else "")
